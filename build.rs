@@ -1,0 +1,20 @@
+//! Compiles the libtorch calls that tch lacks, and links libtorch so that binaries start with no environment.
+
+use std::path::PathBuf;
+
+fn main() {
+    let lib = PathBuf::from(std::env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's lib folder"));
+    let include = lib.with_file_name("include");
+    println!("cargo:rerun-if-changed=src/compute/libtorch.cpp");
+    cc::Build::new()
+        .cpp(true)
+        .std("c++20")
+        .warnings(false)
+        .includes([include.join("torch/csrc/api/include"), include])
+        .file("src/compute/libtorch.cpp")
+        .compile("fedmpi_libtorch");
+
+    println!("cargo:rustc-link-arg=-Wl,-rpath,{}", lib.display());
+    // No symbol of libtorch_cuda is used, so the linker would drop it, and with it every GPU.
+    println!("cargo:rustc-link-arg=-Wl,--no-as-needed,-ltorch,-ltorch_cpu,-lc10");
+}

@@ -1,0 +1,80 @@
+//! A progress bar on a terminal, and plain lines in a log.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use serde_json::{Map, Value};
+
+use super::say;
+use crate::cluster;
+use crate::run::{Observer, Overview, Record};
+
+/// The least time between two lines in a log.
+const LINE_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Progress {
+    bar: Option<ProgressBar>,
+    rounds: usize,
+    last_line: Option<Instant>,
+    /// From the latest evaluation.
+    scores: Map<String, Value>,
+}
+
+impl Observer for Progress {
+    fn began(&mut self, overview: &Overview) {
+        let Overview { rounds, clients, clients_per_round, examples, classes, trainable_values } = *overview;
+        let present = examples.iter().filter(|(_, count)| *count > 0);
+        let examples: Vec<String> =
+            present.map(|(split, count)| format!("{} {}", HumanCount(*count as u64), split.name())).collect();
+        let classes = if classes > 0 { format!("; {classes} classes") } else { String::new() };
+        say(format_args!("examples: {}{classes}", examples.join(", ")));
+        say(format_args!(
+            "clients: {clients_per_round} of {clients} a round, each training {} values",
+            HumanCount(trainable_values as u64)
+        ));
+        self.rounds = rounds;
+        self.bar = cluster::is_watched().then(|| {
+            let style = ProgressStyle::with_template("round {pos}/{len} {bar:16} {eta:>3} left  {wide_msg}")
+                .expect("the template is valid");
+            let bar =
+                ProgressBar::with_draw_target(Some(rounds as u64), ProgressDrawTarget::stdout()).with_style(style);
+            bar.tick();
+            bar
+        });
+    }
+
+    fn finished_round(&mut self, record: &Record) {
+        if !record.scores.is_empty() {
+            self.scores.clone_from(&record.scores);
+        }
+        let headline = |scores: &Map<String, Value>| {
+            scores.iter().nth(1).map(|score| format!("  {}", show(score))).unwrap_or_default()
+        };
+        if let Some(bar) = &self.bar {
+            bar.set_message(format!("loss {:.4}{}", record.train_loss, headline(&self.scores)));
+            bar.set_position(record.round as u64);
+        } else if record.round == self.rounds || self.last_line.is_none_or(|time| time.elapsed() >= LINE_INTERVAL) {
+            let Record { round, train_loss, seconds, .. } = record;
+            say(format_args!(
+                "round {round}/{}  {seconds:.2} s  loss {train_loss:.4}{}",
+                self.rounds,
+                headline(&record.scores)
+            ));
+            self.last_line = Some(Instant::now());
+        }
+    }
+
+    fn finished(&mut self, model: &Path) {
+        if let Some(bar) = self.bar.take() {
+            bar.finish_and_clear();
+        }
+        self.scores.iter().map(show).for_each(say);
+        say(format_args!("the model is in {}", model.display()));
+    }
+}
+
+fn show((name, value): (&String, &Value)) -> String {
+    format!("{} {:.4}", name.replace('_', " "), value.as_f64().unwrap_or(f64::NAN))
+}

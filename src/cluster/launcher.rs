@@ -1,0 +1,41 @@
+//! What the environment tells of how this process was started.
+
+use std::env;
+use std::io::IsTerminal;
+
+/// One of these is set by `mpirun`, `mpiexec`, `srun` with a process manager, and Cray's launchers.
+const RANK_VARIABLES: [&str; 6] =
+    ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE"];
+
+/// Without a launcher MPI is not started at all, which saves its helper process and a third of a second.
+pub(super) fn is_launched() -> bool {
+    let several_slurm_tasks = env::var("SLURM_STEP_NUM_TASKS").is_ok_and(|tasks| tasks != "1");
+    several_slurm_tasks || RANK_VARIABLES.iter().any(|name| env::var_os(name).is_some())
+}
+
+/// Whether Open MPI 4 bound this rank to a core or socket although nobody asked it to.
+pub(super) fn is_bound_by_default() -> bool {
+    let requests = [
+        "hwloc_base_binding_policy",
+        "hwloc_base_cpu_set",
+        "hwloc_base_cpu_list",
+        "rmaps_base_mapping_policy",
+        "orte_rankfile",
+    ];
+    let is_set = |name: &str| env::var_os(format!("OMPI_MCA_{name}")).is_some();
+    is_set("orte_bound_at_launch") && !requests.into_iter().any(is_set)
+}
+
+/// Whether standard output ends at a terminal. `mpirun` gives each rank a terminal of its own even when its own output
+/// goes to a log, so there it is `mpirun`'s that counts.
+pub fn is_watched() -> bool {
+    let launcher_has_terminal = || {
+        let output = std::fs::read_link(format!("/proc/{}/fd/1", std::os::unix::process::parent_id()));
+        output.is_ok_and(|path| path.starts_with("/dev/pts") || path.to_string_lossy().starts_with("/dev/tty"))
+    };
+    std::io::stdout().is_terminal() && (!is_launched() || launcher_has_terminal())
+}
+
+pub(super) fn host_name() -> String {
+    gethostname::gethostname().to_string_lossy().into_owned()
+}

@@ -1,0 +1,263 @@
+//! Each rank's device and threads, decided by rank 0 from what every rank sees.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use tch::Device;
+
+use super::cores::Cores;
+use super::launcher::host_name;
+use super::mapping::Mapping;
+use super::world::World;
+use crate::compute::{Gpus, prepare_process, prove_usable};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum DeviceChoice {
+    /// GPUs where there are any, or where a mapping asks for them
+    #[default]
+    Auto,
+    /// The CPU; a mapping is still checked against the number of ranks
+    Cpu,
+    /// GPUs, or an error
+    Cuda,
+}
+
+/// How the user wants ranks put on GPUs.
+pub enum Request {
+    Mapping(Mapping),
+    /// FedML's older rule: rank 0 takes GPU 0, and rank j takes GPU (j - 1) modulo this.
+    PerServer(NonZeroUsize),
+    /// Each host's workers take its GPUs in turn.
+    Dealt,
+}
+
+/// What one rank sees.
+#[derive(Serialize, Deserialize)]
+struct Sighting {
+    host: String,
+    gpus: Gpus,
+    cores: Cores,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seat {
+    host: String,
+    gpu: Option<usize>,
+    threads: usize,
+    /// This rank's share of its GPU's total memory, in bytes.
+    pub gpu_memory: Option<usize>,
+}
+
+impl Seat {
+    pub fn device(&self) -> Device {
+        self.gpu.map_or(Device::Cpu, Device::Cuda)
+    }
+}
+
+/// A seat for each rank.
+#[derive(Serialize, Deserialize)]
+pub struct Placement(Vec<Seat>);
+
+impl Placement {
+    /// Agrees on the seats, and readies this process for its own. `request` is called on rank 0 alone.
+    pub fn agree(world: &World, choice: DeviceChoice, request: impl FnOnce() -> Result<Request>) -> Result<Self> {
+        let gpus = if choice == DeviceChoice::Cpu { Gpus::default() } else { Gpus::visible() };
+        let sightings = world.collect(Sighting { host: host_name(), gpus, cores: Cores::own() })?;
+        let placement: Self = world.share(|| Self::decide(&sightings, choice, &request()?))?;
+        let seat = placement.seat(world.rank());
+        prepare_process(seat.threads);
+        if let Some(gpu) = seat.gpu.filter(|_| is_worker(world.rank(), world.size())) {
+            prove_usable(seat.device())
+                .with_context(|| format!("libtorch cannot use GPU {gpu}; --device cpu runs without it"))?;
+        }
+        world.collect(())?;
+        Ok(placement)
+    }
+
+    pub fn seat(&self, rank: usize) -> &Seat {
+        &self.0[rank]
+    }
+
+    fn decide(ranks: &[Sighting], choice: DeviceChoice, request: &Request) -> Result<Self> {
+        let mut hosts: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
+        ranks.iter().enumerate().for_each(|(rank, seen)| hosts.entry(&seen.host).or_default().push(rank));
+        let workers_of = |host: &str| hosts[host].iter().copied().filter(|&rank| is_worker(rank, ranks.len()));
+
+        let (mut gpus, origin): (Vec<Option<usize>>, &str) = match request {
+            Request::Mapping(mapping) => (mapped(mapping, &hosts)?.into_iter().map(Some).collect(), &mapping.origin),
+            Request::PerServer(count) => {
+                ((0..ranks.len()).map(|rank| Some(rank.saturating_sub(1) % *count)).collect(), "--gpu-num-per-server")
+            }
+            Request::Dealt => {
+                let least = usize::from(choice == DeviceChoice::Cuda);
+                let dealt = |(rank, seen): (usize, &Sighting)| {
+                    workers_of(&seen.host)
+                        .position(|worker| worker == rank)?
+                        .checked_rem(seen.gpus.memory.len().max(least))
+                };
+                (ranks.iter().enumerate().map(dealt).collect(), "--device cuda")
+            }
+        };
+        if choice == DeviceChoice::Cpu {
+            gpus.fill(None);
+        }
+        let seat = |(rank, Sighting { host, gpus: seen, cores }): (usize, &Sighting)| {
+            let (gpu, works) = (gpus[rank], is_worker(rank, ranks.len()));
+            if let Some(fault) = seen.fault.as_ref().filter(|_| works || gpu.is_some()) {
+                bail!(
+                    "the GPUs of {host} cannot be used: {fault}; build against another libtorch, or pass --device cpu"
+                );
+            }
+            let memory = |gpu: usize| {
+                let count = seen.memory.len();
+                let remedy = if count == 0 {
+                    "pass --device cpu to run without GPUs"
+                } else {
+                    "check CUDA_VISIBLE_DEVICES or --gpus-per-node"
+                };
+                ensure!(
+                    gpu < count,
+                    "{origin} puts rank {rank} on GPU {gpu}, but on {host} it sees {count} GPUs; {remedy}"
+                );
+                Ok(seen.memory[gpu] / workers_of(host).filter(|&worker| gpus[worker] == Some(gpu)).count().max(1))
+            };
+            let threads = if works {
+                cores.threads(&workers_of(host).map(|worker| &ranks[worker].cores).collect::<Vec<_>>())
+            } else {
+                1
+            };
+            Ok(Seat { host: host.clone(), gpu, threads, gpu_memory: gpu.map(memory).transpose()? })
+        };
+        ranks.iter().enumerate().map(seat).collect::<Result<_>>().map(Self)
+    }
+}
+
+fn is_worker(rank: usize, size: usize) -> bool {
+    rank > 0 || size == 1
+}
+
+/// Each rank's GPU. Hosts in a mapping are only labels, unless they are just the hosts that the job runs on.
+fn mapped(Mapping { origin, slots }: &Mapping, hosts: &BTreeMap<&str, Vec<usize>>) -> Result<Vec<usize>> {
+    let (wanted, started) = (slots.len(), hosts.values().map(Vec::len).sum::<usize>());
+    ensure!(
+        wanted == started,
+        "{origin} places {wanted} ranks, but the job has {started}; start it with `mpirun -n {wanted}`"
+    );
+    let mut gpus: Vec<usize> = slots.iter().map(|slot| slot.gpu).collect();
+    let labels: BTreeSet<&str> = slots.iter().map(|slot| &*slot.host).collect();
+    let label_of =
+        |host: &str| labels.get(host).or_else(|| labels.iter().find(|label| is_same_host(label, host))).copied();
+    if labels.len() != hosts.len() || hosts.keys().filter_map(|host| label_of(host)).collect::<BTreeSet<_>>() != labels
+    {
+        return Ok(gpus);
+    }
+    for (host, ranks) in hosts {
+        let own: Vec<usize> =
+            slots.iter().filter(|slot| label_of(host) == Some(&slot.host)).map(|slot| slot.gpu).collect();
+        let (wanted, started) = (own.len(), ranks.len());
+        ensure!(
+            wanted == started,
+            "{origin} places {wanted} ranks on {host}, but {started} were started there; check the host file"
+        );
+        ranks.iter().zip(own).for_each(|(&rank, gpu)| gpus[rank] = gpu);
+    }
+    Ok(gpus)
+}
+
+/// Either name may lack the domain.
+fn is_same_host(a: &str, b: &str) -> bool {
+    let short = |name: &str| name.split('.').next().unwrap_or(name).to_lowercase();
+    a.eq_ignore_ascii_case(b) || short(a) == b.to_lowercase() || short(b) == a.to_lowercase()
+}
+
+impl fmt::Display for Placement {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let width = self.0.iter().map(|seat| seat.host.len()).fold(4, usize::max);
+        write!(formatter, "rank  {:width$}  device   threads  role", "host")?;
+        for (rank, Seat { host, gpu, threads, .. }) in self.0.iter().enumerate() {
+            let device = gpu.map_or_else(|| "cpu".to_owned(), |gpu| format!("cuda:{gpu}"));
+            let role = match (rank, self.0.len()) {
+                (0, 1) => "aggregates and trains",
+                (0, _) => "aggregates",
+                _ => "trains",
+            };
+            write!(formatter, "\n{rank:>4}  {host:width$}  {device:7}  {threads:>7}  {role}")?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::Slot;
+
+    fn sightings(hosts: &str, gpus: usize) -> Vec<Sighting> {
+        let gpus = Gpus { memory: vec![60; gpus], fault: None };
+        hosts
+            .split(' ')
+            .map(|host| Sighting { host: host.into(), gpus: gpus.clone(), cores: Cores::default() })
+            .collect()
+    }
+
+    fn mapping(slots: &[(&str, usize)]) -> Request {
+        let slots = slots.iter().map(|&(host, gpu)| Slot { host: host.into(), gpu }).collect();
+        Request::Mapping(Mapping { origin: "map.yaml: `key`".into(), slots })
+    }
+
+    /// Each rank's GPU, with `-` for the CPU, or the error.
+    fn place(ranks: &[Sighting], choice: DeviceChoice, request: &Request) -> String {
+        let show = |seat: &Seat| seat.gpu.map_or("-".into(), |gpu| gpu.to_string());
+        Placement::decide(ranks, choice, request)
+            .map_or_else(|error| error.to_string(), |seats| seats.0.iter().map(show).collect())
+    }
+
+    #[test]
+    fn labels_go_by_rank_and_real_names_by_host() {
+        let ranks = sightings("b.lab a b.lab a", 4);
+        assert_eq!(place(&ranks, DeviceChoice::Auto, &mapping(&[("x", 0), ("x", 1), ("y", 2), ("y", 3)])), "0123");
+        assert_eq!(
+            place(&ranks, DeviceChoice::Auto, &mapping(&[("a.lab", 0), ("a.lab", 1), ("b", 2), ("b", 3)])),
+            "2031"
+        );
+        let error = place(&ranks, DeviceChoice::Cpu, &mapping(&[("a", 0), ("b", 1), ("b", 2), ("b", 3)]));
+        assert!(error.starts_with("map.yaml: `key` places 1 ranks on a, but 2 were started there"), "{error}");
+    }
+
+    #[test]
+    fn without_a_mapping_workers_take_their_hosts_gpus_in_turn() {
+        assert_eq!(place(&sightings("a a b a b a", 2), DeviceChoice::Auto, &Request::Dealt), "-00110");
+        assert_eq!(place(&sightings("a", 2), DeviceChoice::Auto, &Request::Dealt), "0");
+        assert_eq!(place(&sightings("a a", 0), DeviceChoice::Auto, &Request::Dealt), "--");
+        assert_eq!(
+            place(&sightings("a a a a", 4), DeviceChoice::Auto, &Request::PerServer(2.try_into().unwrap())),
+            "0010"
+        );
+    }
+
+    #[test]
+    fn workers_on_one_gpu_divide_its_memory() {
+        let seats = Placement::decide(&sightings("a a a a", 2), DeviceChoice::Auto, &Request::Dealt).unwrap().0;
+        assert_eq!(seats.iter().map(|seat| seat.gpu_memory).collect::<Vec<_>>(), [None, Some(30), Some(60), Some(30)]);
+    }
+
+    #[test]
+    fn a_gpu_that_is_absent_or_unusable_is_never_swapped_for_the_cpu() {
+        let request = mapping(&[("x", 0), ("x", 1)]);
+        assert!(
+            place(&sightings("a a", 1), DeviceChoice::Auto, &request)
+                .contains("puts rank 1 on GPU 1, but on a it sees 1 GPUs")
+        );
+        assert!(place(&sightings("a a", 0), DeviceChoice::Cuda, &Request::Dealt).contains("sees 0 GPUs"));
+        assert_eq!(place(&sightings("a a", 0), DeviceChoice::Cpu, &request), "--");
+        let mut ranks = sightings("a b", 1);
+        ranks[1].gpus.fault = Some("an old driver".into());
+        assert!(
+            place(&ranks, DeviceChoice::Auto, &Request::Dealt)
+                .starts_with("the GPUs of b cannot be used: an old driver")
+        );
+    }
+}

@@ -1,0 +1,74 @@
+//! A model's parameters, and where each trainable one lies in the flat buffer that ranks exchange.
+
+use tch::Tensor;
+
+/// Names one parameter of a [`Layout`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Param(pub(super) usize);
+
+pub struct Spec {
+    pub name: String,
+    pub shape: Vec<i64>,
+    pub trainable: bool,
+}
+
+impl Spec {
+    pub fn values(&self) -> i64 {
+        self.shape.iter().product()
+    }
+}
+
+/// Trainable parameters lie end to end, in the order of their declaration.
+#[derive(Default)]
+pub struct Layout {
+    specs: Vec<Spec>,
+    lookup: Option<Param>,
+}
+
+impl Layout {
+    pub fn declare(&mut self, spec: Spec) -> Param {
+        self.specs.push(spec);
+        Param(self.specs.len() - 1)
+    }
+
+    /// Notes that `table` is only ever read by token id, so that a client need hold only the rows of its own tokens.
+    pub fn mark_lookup(&mut self, table: Param) {
+        assert_eq!(table, Param(0), "the table comes first, so that cutting it leaves the rest in one piece");
+        self.lookup = self.specs[0].trainable.then_some(table);
+    }
+
+    /// The trainable table that was marked, if any.
+    pub fn lookup(&self) -> Option<Param> {
+        self.lookup
+    }
+
+    pub fn spec(&self, param: Param) -> &Spec {
+        &self.specs[param.0]
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Param, &Spec)> {
+        self.specs.iter().enumerate().map(|(index, spec)| (Param(index), spec))
+    }
+
+    pub fn trainable_values(&self) -> i64 {
+        self.specs.iter().filter(|spec| spec.trainable).map(Spec::values).sum()
+    }
+
+    /// Each trainable parameter's view of `flat`, `[clients, values]`, and `None` for each frozen one.
+    /// `lookup_rows` is the number of rows that `flat` holds of the lookup table, if not all.
+    pub fn views(&self, flat: &Tensor, lookup_rows: Option<i64>) -> Vec<Option<Tensor>> {
+        let (clients, mut offset) = (flat.size()[0], 0);
+        let view = |(param, spec): (Param, &Spec)| {
+            spec.trainable.then(|| {
+                let mut shape = [&[clients], &spec.shape[..]].concat();
+                if let Some(rows) = lookup_rows.filter(|_| self.lookup == Some(param)) {
+                    shape[1] = rows;
+                }
+                let length = shape[1..].iter().product();
+                offset += length;
+                flat.narrow(1, offset - length, length).view(&shape[..])
+            })
+        };
+        self.iter().map(view).collect()
+    }
+}

@@ -1,0 +1,114 @@
+// Forwards the libtorch calls that tch does not bind. Each returns null, or an error message for the caller to free.
+// The Rust side is libtorch.rs.
+
+#include <ATen/ATen.h>
+#include <ATen/TensorIterator.h>
+#include <c10/core/AutogradState.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <cstring>
+
+using at::Tensor;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+namespace {
+
+template <class Call>
+char* guarded(Call call) {
+  try {
+    call();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    return strdup(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    return strdup(error.what());
+  }
+}
+
+// A backward function written in Rust, and the output that it belongs to.
+struct Closure : torch::CustomClassHolder {
+  void* state;
+  void (*call)(void* state, const Tensor* gradient, Tensor* input_gradient);
+  void (*drop)(void* state);
+  Tensor output;
+  ~Closure() override { drop(state); }
+};
+
+struct RustFunction : torch::autograd::Function<RustFunction> {
+  static Tensor forward(AutogradContext* context, const Tensor&, c10::intrusive_ptr<Closure> closure) {
+    context->saved_data["closure"] = c10::IValue::make_capsule(closure);
+    return std::move(closure->output);
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    auto capsule = context->saved_data["closure"].toCapsule();
+    auto closure = static_cast<Closure*>(capsule.get());
+    Tensor input_gradient;
+    closure->call(closure->state, &gradients[0], &input_gradient);
+    return {input_gradient, Tensor()};
+  }
+};
+
+}  // namespace
+
+extern "C" {
+
+char* fedmpi_attach_backward(Tensor* output, const Tensor* input, void* state,
+                             void (*call)(void*, const Tensor*, Tensor*), void (*drop)(void*)) {
+  return guarded([&] {
+    auto closure = c10::make_intrusive<Closure>();
+    closure->state = state;
+    closure->call = call;
+    closure->drop = drop;
+    closure->output = output->detach();
+    *output = RustFunction::apply(*input, closure);
+  });
+}
+
+void fedmpi_assign(Tensor* target, const Tensor* source) { *target = *source; }
+
+char* fedmpi_backward(const Tensor* output, const Tensor* gradient) {
+  // Rust closures must run on the thread that made them.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  return guarded([&] { output->backward(*gradient); });
+}
+
+char* fedmpi_add_scaled(const Tensor* target, const Tensor* other, double scale) {
+  return guarded([&] { target->add_(*other, scale); });
+}
+
+char* fedmpi_sgd(const Tensor* values, const Tensor* gradient, const Tensor* velocity, double lr, double momentum,
+                 double decay) {
+  return guarded([&] {
+    auto velocities = velocity ? at::TensorList(*velocity) : at::TensorList();
+    at::_fused_sgd_(*values, *gradient, velocities, decay, momentum, lr, 0, false, false, false);
+  });
+}
+
+char* fedmpi_adamw(const Tensor* values, const Tensor* gradient, const Tensor* mean, const Tensor* square,
+                   const Tensor* step, double lr, double beta1, double beta2, double decay, double epsilon) {
+  return guarded([&] {
+    at::_fused_adamw_(*values, *gradient, *mean, *square, {}, *step, lr, beta1, beta2, decay, epsilon, false, false);
+  });
+}
+
+// at::parallel_for is a template that would need our own OpenMP; an iterator reaches the pool that libtorch has.
+char* fedmpi_parallel_for(int64_t count, const void* state, void (*call)(const void*, int64_t)) {
+  return guarded([&] {
+    auto indices = at::arange(count, at::kLong);
+    auto each = [&](char** data, const int64_t* strides, int64_t length) {
+      for (int64_t i = 0; i < length; i++) call(state, *reinterpret_cast<int64_t*>(data[0] + i * strides[0]));
+    };
+    at::TensorIteratorConfig().add_const_input(indices).build().for_each(each, 1);
+  });
+}
+
+char* fedmpi_pin(Tensor* tensor) {
+  return guarded([&] { *tensor = tensor->pin_memory(); });
+}
+
+char* fedmpi_forbid_tf32() {
+  return guarded([] { at::globalContext().setAllowTF32CuDNN(false); });
+}
+}

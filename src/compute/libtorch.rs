@@ -1,0 +1,117 @@
+//! Safe forms of the calls in `libtorch.cpp`. Like tch's own, they panic on a libtorch error.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr;
+
+use tch::Tensor;
+use torch_sys::C_tensor;
+
+type Handle = *const C_tensor;
+type Error = *mut c_char;
+
+unsafe extern "C" {
+    fn fedmpi_attach_backward(
+        output: *mut C_tensor,
+        input: Handle,
+        state: *mut c_void,
+        call: unsafe extern "C" fn(*mut c_void, *mut C_tensor, *mut C_tensor),
+        drop: unsafe extern "C" fn(*mut c_void),
+    ) -> Error;
+    fn fedmpi_assign(target: *mut C_tensor, source: Handle);
+    fn fedmpi_backward(output: Handle, gradient: Handle) -> Error;
+    fn fedmpi_add_scaled(target: Handle, other: Handle, scale: f64) -> Error;
+    fn fedmpi_sgd(values: Handle, gradient: Handle, velocity: Handle, lr: f64, momentum: f64, decay: f64) -> Error;
+    fn fedmpi_adamw(
+        values: Handle,
+        gradient: Handle,
+        mean: Handle,
+        square: Handle,
+        step: Handle,
+        lr: f64,
+        beta1: f64,
+        beta2: f64,
+        decay: f64,
+        epsilon: f64,
+    ) -> Error;
+    fn fedmpi_parallel_for(count: i64, state: *const c_void, call: unsafe extern "C" fn(*const c_void, i64)) -> Error;
+    fn fedmpi_pin(tensor: *mut C_tensor) -> Error;
+    fn fedmpi_forbid_tf32() -> Error;
+}
+
+fn check(error: Error) {
+    if !error.is_null() {
+        // SAFETY: a non-null result is a string from `strdup` that we now own.
+        let message = unsafe { CStr::from_ptr(error) }.to_string_lossy().into_owned();
+        unsafe { libc::free(error.cast()) };
+        panic!("{message}");
+    }
+}
+
+/// Makes `output` a function of `input` for autograd. `backward` maps the output's gradient to the input's.
+pub fn attach_backward<F>(mut output: Tensor, input: &Tensor, backward: F) -> Tensor
+where
+    F: FnOnce(&Tensor) -> Option<Tensor> + 'static,
+{
+    unsafe extern "C" fn call<F: FnOnce(&Tensor) -> Option<Tensor>>(
+        state: *mut c_void,
+        gradient: *mut C_tensor,
+        result: *mut C_tensor,
+    ) {
+        // SAFETY: `state` is the box made below, and both tensors outlive this call.
+        unsafe {
+            let backward = (*state.cast::<Option<F>>()).take().expect("a graph is walked backward once");
+            if let Some(input_gradient) = backward(&Tensor::clone_from_ptr(gradient)) {
+                fedmpi_assign(result, input_gradient.as_ptr());
+            }
+        }
+    }
+    unsafe extern "C" fn release<F>(state: *mut c_void) {
+        // SAFETY: the graph calls this once, when it is done with the box.
+        drop(unsafe { Box::from_raw(state.cast::<Option<F>>()) });
+    }
+    let state = Box::into_raw(Box::new(Some(backward))).cast();
+    // SAFETY: the handles are live, and the callbacks match the type behind `state`.
+    check(unsafe { fedmpi_attach_backward(output.as_mut_ptr(), input.as_ptr(), state, call::<F>, release::<F>) });
+    output
+}
+
+/// Runs the backward pass from `output`, whose own gradient is given.
+pub fn backward(output: &Tensor, gradient: &Tensor) {
+    // SAFETY: here and below, handles to live tensors are all that the call needs.
+    check(unsafe { fedmpi_backward(output.as_ptr(), gradient.as_ptr()) });
+}
+
+/// `target += scale * other`, in one pass.
+pub fn add_scaled(target: &Tensor, other: &Tensor, scale: f64) {
+    check(unsafe { fedmpi_add_scaled(target.as_ptr(), other.as_ptr(), scale) });
+}
+
+pub fn sgd(values: &Tensor, gradient: &Tensor, velocity: Option<&Tensor>, lr: f64, momentum: f64, decay: f64) {
+    let velocity = velocity.map_or(ptr::null(), Tensor::as_ptr);
+    check(unsafe { fedmpi_sgd(values.as_ptr(), gradient.as_ptr(), velocity, lr, momentum, decay) });
+}
+
+pub fn adamw(tensors: [&Tensor; 5], lr: f64, [beta1, beta2]: [f64; 2], decay: f64, epsilon: f64) {
+    let [values, gradient, mean, square, step] = tensors.map(Tensor::as_ptr);
+    check(unsafe { fedmpi_adamw(values, gradient, mean, square, step, lr, beta1, beta2, decay, epsilon) });
+}
+
+/// Calls `job` with each index below `count` on libtorch's threads; a second pool would fight them for the cores.
+pub fn parallel_for<F: Fn(usize) + Sync>(count: usize, job: F) {
+    unsafe extern "C" fn call<F: Fn(usize)>(job: *const c_void, index: i64) {
+        // SAFETY: `job` is borrowed for the whole loop, and is `Sync`.
+        unsafe { (*job.cast::<F>())(index as usize) }
+    }
+    check(unsafe { fedmpi_parallel_for(count as i64, ptr::from_ref(&job).cast(), call::<F>) });
+}
+
+/// A copy in page-locked memory. tch's own form passes an argument that libtorch warns about.
+pub fn pinned(mut tensor: Tensor) -> Tensor {
+    check(unsafe { fedmpi_pin(tensor.as_mut_ptr()) });
+    tensor
+}
+
+/// cuDNN would otherwise round the inputs of fp32 convolutions to 10 bits.
+pub fn forbid_tf32() {
+    check(unsafe { fedmpi_forbid_tf32() });
+}

@@ -1,0 +1,26 @@
+//! Flat parameters, optimizers, random streams and tuned kernels. Knows nothing of models or ranks.
+#![allow(unsafe_code)]
+
+mod dropout;
+mod gpus;
+mod gradient;
+mod host;
+mod layout;
+mod libtorch;
+mod matmul;
+mod optimizer;
+mod random;
+mod replicas;
+mod weights;
+
+pub use dropout::{Dropout, row_key};
+pub use gpus::{Gpus, prove_usable};
+pub use gradient::{Gradient, differentiable};
+pub use host::{all_finite, download, host_values, map_file, prepare_process, upload};
+pub use layout::{Layout, Param, Spec};
+pub use libtorch::{add_scaled, backward};
+pub use matmul::{Write, product, product_into};
+pub use optimizer::{Descent, Optimizer, Rule};
+pub use random::{Purpose, Seed};
+pub use replicas::Replicas;
+pub use weights::{Frozen, Plain, Weights, tracked};

@@ -1,0 +1,141 @@
+//! SGD and AdamW as PyTorch defines them, each one fused pass over a whole group's flat buffer.
+
+use serde::{Deserialize, Serialize};
+use tch::{Kind, Tensor};
+
+use super::libtorch;
+use crate::settings::{Fraction, Positive};
+
+/// Gradients are squared and summed in blocks of this size, since one long fp32 sum loses digits.
+const NORM_BLOCK: i64 = 16;
+
+/// The `client.optimizer` choice.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Rule {
+    Sgd {},
+    Adamw {
+        #[serde(default = "usual_betas")]
+        betas: [Fraction; 2],
+        #[serde(default = "usual_epsilon")]
+        epsilon: Positive,
+    },
+}
+
+fn usual_betas() -> [Fraction; 2] {
+    [Fraction(0.9), Fraction(0.999)]
+}
+
+fn usual_epsilon() -> Positive {
+    Positive(1e-8)
+}
+
+impl Rule {
+    pub fn adamw() -> Self {
+        Self::Adamw { betas: usual_betas(), epsilon: usual_epsilon() }
+    }
+}
+
+/// Everything that decides how a gradient moves the values.
+#[derive(Clone, Copy)]
+pub struct Descent {
+    pub rule: Rule,
+    pub lr: f64,
+    pub momentum: f64,
+    pub weight_decay: f64,
+    pub clip_norm: Option<f64>,
+}
+
+impl Descent {
+    /// How many buffers of the values' size the optimizer keeps.
+    pub fn buffers(&self) -> usize {
+        match self.rule {
+            Rule::Sgd {} => usize::from(self.momentum > 0.0),
+            Rule::Adamw { .. } => 2,
+        }
+    }
+
+    /// Whether a value whose gradient is always zero stays where it is.
+    pub fn leaves_unused_values(&self) -> bool {
+        self.weight_decay == 0.0
+    }
+}
+
+/// The optimizers of one group, which start afresh with it.
+pub struct Optimizer {
+    descent: Descent,
+    state: Vec<Tensor>,
+    steps: Tensor,
+}
+
+impl Optimizer {
+    pub fn new(descent: Descent, values: &Tensor) -> Self {
+        let state = (0..descent.buffers()).map(|_| values.zeros_like()).collect();
+        Self { descent, state, steps: Tensor::zeros([], (Kind::Float, values.device())) }
+    }
+
+    /// Moves `values`, the first rows of the group's buffer. Nothing is read back from the device.
+    pub fn step(&mut self, values: &Tensor, gradients: &Tensor) {
+        let Descent { rule, lr, momentum, weight_decay, clip_norm } = self.descent;
+        let clients = values.size()[0];
+        if let Some(limit) = clip_norm {
+            let blocks = gradients.view([clients, -1, NORM_BLOCK]).norm_scalaropt_dim(2, [2], false);
+            let norms = blocks.square().sum_dim_intlist(1, true, None).sqrt();
+            drop(gradients.shallow_clone().g_mul_(&((norms + 1e-6).reciprocal() * limit).clamp_max(1.0)));
+        }
+        let state: Vec<Tensor> = self.state.iter().map(|buffer| buffer.narrow(0, 0, clients)).collect();
+        match rule {
+            // On a GPU the fused kernel spreads a small model over too few blocks.
+            Rule::Sgd {} if state.is_empty() && weight_decay == 0.0 => libtorch::add_scaled(values, gradients, -lr),
+            Rule::Sgd {} => libtorch::sgd(values, gradients, state.first(), lr, momentum, weight_decay),
+            Rule::Adamw { betas, epsilon } => {
+                self.steps += 1;
+                let tensors = [values, gradients, &state[0], &state[1], &self.steps];
+                libtorch::adamw(tensors, lr, betas.map(|beta| beta.0), weight_decay, epsilon.0);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::compute::download;
+
+    const PLAIN: Descent = Descent { rule: Rule::Sgd {}, lr: 0.1, momentum: 0.0, weight_decay: 0.0, clip_norm: None };
+
+    /// Starts two clients at one, gives them these constant gradients, and checks where two steps lead.
+    fn check(descent: Descent, gradients: [f32; 2], expected: [f32; 2]) {
+        let values = Tensor::ones([2, 16], tch::kind::FLOAT_CPU);
+        let mut optimizer = Optimizer::new(descent, &values);
+        for _ in 0..2 {
+            optimizer.step(&values, &Tensor::from_slice(&gradients).unsqueeze(1).repeat([1, 16]));
+        }
+        let reached = download::<f32>(&values.select(1, 0));
+        assert!(
+            reached.iter().zip(expected).all(|(reached, expected)| (reached - expected).abs() < 1e-6),
+            "{reached:?}"
+        );
+    }
+
+    #[test]
+    fn sgd_follows_pytorch() {
+        check(PLAIN, [1.0, -2.0], [0.8, 1.4]);
+        // The velocity is g, then 1.5 g.
+        check(Descent { momentum: 0.5, ..PLAIN }, [1.0, 0.0], [0.75, 1.0]);
+        // Each step is w - 0.1 (g + w).
+        check(Descent { weight_decay: 1.0, ..PLAIN }, [1.0, 0.0], [0.62, 0.81]);
+    }
+
+    #[test]
+    fn adamw_takes_steps_of_the_rate_and_decays_apart_from_them() {
+        check(Descent { rule: Rule::adamw(), ..PLAIN }, [5.0, 0.0], [0.8, 1.0]);
+        check(Descent { rule: Rule::adamw(), weight_decay: 1.0, ..PLAIN }, [-5.0, 0.0], [1.0, 0.81]);
+    }
+
+    #[test]
+    fn each_client_is_clipped_by_its_own_norm() {
+        // The norms are 12 and 0.4.
+        check(Descent { clip_norm: Some(4.0), ..PLAIN }, [3.0, 0.1], [0.8, 0.98]);
+    }
+}

@@ -1,0 +1,163 @@
+//! Labels to class numbers.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::remarks::Remarks;
+use super::settings::Name;
+
+/// The most classes that a task may have; more means that the wrong column was chosen.
+const MOST_CLASSES: usize = 100_000;
+
+/// The classes of a task, in order.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Classes {
+    /// The model's classes, then those seen only in test or validation data, which it can never predict.
+    pub names: Vec<String>,
+    predictable: usize,
+}
+
+impl Classes {
+    pub fn predictable(&self) -> &[String] {
+        &self.names[..self.predictable]
+    }
+}
+
+/// A label as written in a file.
+pub struct Label {
+    pub name: String,
+    pub line: Option<usize>,
+}
+
+impl Label {
+    /// Spaces around a label do not count, nor does the `.0` that pandas adds to whole numbers.
+    pub fn new(text: &str, line: impl Into<Option<usize>>) -> Self {
+        let text = text.trim();
+        let whole = text.strip_suffix(".0").filter(|digits| digits.parse::<i64>().is_ok());
+        Self { name: whole.unwrap_or(text).to_owned(), line: line.into() }
+    }
+}
+
+/// Numbers the labels of one file after another, the training file's first.
+pub struct Labeller {
+    given: Option<Vec<String>>,
+    saved: Vec<String>,
+    classes: Classes,
+}
+
+impl Labeller {
+    /// The order is `given` by the user, or else `saved` with the starting model if that covers the training labels,
+    /// or else sorted.
+    pub fn new(given: Option<&[Name]>, saved: Vec<String>) -> Self {
+        let given = given.map(|names| names.iter().map(|Name(name)| Label::new(name, None).name).collect());
+        Self { given, saved, classes: Classes::default() }
+    }
+
+    pub fn number(&mut self, labels: &[Label], remarks: &mut Remarks) -> Result<Vec<u32>> {
+        let is_training = self.classes.names.is_empty();
+        if is_training && !labels.is_empty() {
+            let names = self.order(labels)?;
+            self.classes = Classes { predictable: names.len(), names };
+        }
+        let Classes { names, predictable } = &mut self.classes;
+        let mut numbers: HashMap<String, usize> = names.iter().cloned().zip(0..).collect();
+        if self.given.is_some() && names.iter().all(|name| name.parse::<f64>().is_err()) {
+            // `data.labels` may name the classes of a file that numbers them from 0.
+            numbers.extend((0..*predictable).map(|number| (number.to_string(), number)));
+        }
+        let mut numbered = Vec::with_capacity(labels.len());
+        for Label { name, line } in labels {
+            let number = numbers.get(name).copied().unwrap_or_else(|| {
+                numbers.insert(name.clone(), names.len());
+                names.push(name.clone());
+                names.len() - 1
+            });
+            if number >= *predictable {
+                let place = line.map(|line| format!("line {line}: ")).unwrap_or_default();
+                ensure!(!is_training, "{place}the label `{name}` is not in `data.labels`; add it there");
+                remarks.add("labels that training never saw, which count as mistakes", *line);
+            }
+            numbered.push(number as u32);
+        }
+        if let Some(Label { name, .. }) = labels.first()
+            && numbered.iter().all(|&number| number as usize >= *predictable)
+        {
+            let example = &names[0];
+            bail!("none of its labels (such as `{name}`) is a training label (such as `{example}`); name them alike");
+        }
+        Ok(numbered)
+    }
+
+    pub fn finish(self) -> Classes {
+        self.classes
+    }
+
+    fn order(&self, labels: &[Label]) -> Result<Vec<String>> {
+        if let Some(given) = &self.given {
+            let distinct = given.iter().collect::<BTreeSet<_>>().len();
+            ensure!(distinct == given.len() && distinct > 1, "`data.labels` must list two or more classes, each once");
+            return Ok(given.clone());
+        }
+        let seen: BTreeSet<&String> = labels.iter().map(|label| &label.name).collect();
+        if seen.is_subset(&self.saved.iter().collect()) {
+            return Ok(self.saved.clone());
+        }
+        ensure!(seen.len() > 1, "every label is `{}`; check `data.label`", labels[0].name);
+        ensure!(
+            seen.len() <= MOST_CLASSES,
+            "it has {} classes, over the limit of {MOST_CLASSES}; check `data.label`",
+            seen.len()
+        );
+        let mut names: Vec<String> = seen.into_iter().cloned().collect();
+        let as_number = |name: &str| name.parse::<f64>().ok().filter(|number| number.is_finite());
+        if names.iter().all(|name| as_number(name).is_some()) {
+            names.sort_by(|a, b| as_number(a).partial_cmp(&as_number(b)).expect("the numbers are finite"));
+        }
+        Ok(names)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn number(labeller: &mut Labeller, labels: &str) -> Result<Vec<u32>> {
+        let labels: Vec<Label> = labels.split(',').zip(1..).map(|(text, line)| Label::new(text, line)).collect();
+        labeller.number(&labels, &mut Remarks::default())
+    }
+
+    fn names(list: &str) -> Vec<String> {
+        list.split(',').map(String::from).collect()
+    }
+
+    #[test]
+    fn numbers_sort_as_numbers_and_names_as_text() {
+        assert_eq!(number(&mut Labeller::new(None, vec![]), "10, 2,2.0,-1").unwrap(), [2, 1, 1, 0]);
+        assert_eq!(number(&mut Labeller::new(None, vec![]), "b,10,2").unwrap(), [2, 0, 1]);
+    }
+
+    #[test]
+    fn a_models_own_order_is_kept_when_it_covers_the_data() {
+        assert_eq!(number(&mut Labeller::new(None, names("c,b,a")), "a,b").unwrap(), [2, 1]);
+        assert_eq!(number(&mut Labeller::new(None, names("c,b")), "a,b").unwrap(), [0, 1]);
+    }
+
+    #[test]
+    fn given_names_set_the_order_and_may_stand_for_numbers() {
+        let given = [Name("bad".into()), Name("awful".into())];
+        assert_eq!(number(&mut Labeller::new(Some(&given), vec![]), "awful,bad,1").unwrap(), [1, 0, 1]);
+        let error = number(&mut Labeller::new(Some(&given), vec![]), "1,2").unwrap_err();
+        assert_eq!(error.to_string(), "line 2: the label `2` is not in `data.labels`; add it there");
+    }
+
+    #[test]
+    fn a_test_label_that_training_lacks_gets_no_output() {
+        let mut labeller = Labeller::new(None, vec![]);
+        number(&mut labeller, "x,z").unwrap();
+        assert_eq!(number(&mut labeller, "y,z").unwrap(), [2, 1]);
+        assert!(number(&mut labeller, "0,1").unwrap_err().to_string().starts_with("none of its labels"));
+        assert_eq!(labeller.finish().predictable(), ["x", "z"]);
+    }
+}

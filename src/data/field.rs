@@ -1,0 +1,107 @@
+//! A field of a task: a column's name, or text with `{column}` placeholders.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, bail};
+
+use super::settings::Name;
+use super::table::{Row, Table};
+
+/// A field, bound to a table's columns.
+pub struct Field<'a> {
+    table: &'a Table,
+    template: Template<usize>,
+}
+
+/// Literal text and placeholders, in order.
+#[derive(Debug, PartialEq)]
+struct Template<C>(Vec<(String, Option<C>)>);
+
+/// A field's text for one row.
+pub struct Filled {
+    pub text: String,
+    /// The bytes that came from the row and not from the template. Only these may be cut.
+    pub spans: Vec<Range<usize>>,
+}
+
+impl Filled {
+    pub fn is_blank(&self) -> bool {
+        self.spans.iter().all(|span| self.text[span.clone()].trim().is_empty())
+    }
+}
+
+impl<'a> Field<'a> {
+    /// `key` is the setting under `data` that `source` came from.
+    pub fn new(table: &'a Table, key: &str, Name(source): &Name) -> Result<Self> {
+        let bind = || {
+            let is_column = table.has(source) || !source.contains('{');
+            let parts =
+                if is_column { vec![(String::new(), Some(source.clone()))] } else { Template::parse(source)?.0 };
+            let bound =
+                |(text, name): (String, Option<String>)| Ok((text, name.map(|name| table.column(&name)).transpose()?));
+            parts.into_iter().map(bound).collect::<Result<_>>()
+        };
+        Ok(Self { table, template: Template(bind().with_context(|| format!("`data.{key}`"))?) })
+    }
+
+    pub fn fill(&self, row: &Row) -> Result<Filled> {
+        let mut filled = Filled { text: String::new(), spans: Vec::new() };
+        for (literal, column) in &self.template.0 {
+            filled.text.push_str(literal);
+            if let Some(column) = column {
+                let start = filled.text.len();
+                filled.text.push_str(&self.table.text(row, *column)?);
+                filled.spans.push(start..filled.text.len());
+            }
+        }
+        Ok(filled)
+    }
+}
+
+impl Template<String> {
+    /// `{{` and `}}` stand for the braces themselves, as in Python.
+    fn parse(mut rest: &str) -> Result<Self> {
+        let (mut parts, mut literal) = (Vec::new(), String::new());
+        while let Some(at) = rest.find(['{', '}']) {
+            literal.push_str(&rest[..at]);
+            let (brace, after) = rest[at..].split_at(1);
+            if let Some(after) = after.strip_prefix(brace) {
+                literal.push_str(brace);
+                rest = after;
+            } else if let ("{", Some((name, after))) = (brace, after.split_once('}')) {
+                parts.push((std::mem::take(&mut literal), Some(name.to_owned())));
+                rest = after;
+            } else {
+                bail!("a lone `{brace}`; write `{brace}{brace}` for the brace itself");
+            }
+        }
+        if parts.is_empty() {
+            bail!("the text has no {{column}} placeholder");
+        }
+        parts.push((literal + rest, None));
+        Ok(Self(parts))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fill(source: &str) -> Result<(String, Vec<Range<usize>>)> {
+        let row = Row { line: 2, cells: vec![Some("a {b}".into()), Some(7.into())] };
+        let table = Table { columns: vec!["Title ".into(), "b".into()], rows: Vec::new() };
+        Field::new(&table, "text", &Name(source.into()))?.fill(&row).map(|filled| (filled.text, filled.spans))
+    }
+
+    #[test]
+    fn placeholders_are_filled_once_and_braces_can_be_written() {
+        assert_eq!(fill("{{{title}}} {b}!").unwrap(), ("{a {b}} 7!".into(), vec![1..6, 8..9]));
+        assert_eq!(fill("title").unwrap().0, "a {b}");
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        assert!(format!("{:#}", fill("{titel}").unwrap_err()).contains("did you mean `Title `"));
+        assert!(format!("{:#}", fill("{title} {").unwrap_err()).contains("a lone `{`"));
+    }
+}

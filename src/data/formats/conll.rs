@@ -1,0 +1,80 @@
+//! CoNLL: a word and its tags on each line, and an empty line between sentences.
+//!
+//! A sentence becomes a row whose cells are lists. The first column is `tokens`, the last `tags`, and those between go
+//! by their number from 1.
+
+use anyhow::{Result, bail, ensure};
+use serde_json::Value;
+
+use crate::data::{Row, Table};
+
+/// CoNLL-U has this many columns, and starts each line with the word's number.
+const CONLLU_COLUMNS: usize = 10;
+
+pub fn parse(text: &str, columns: Option<Vec<String>>) -> Result<Table> {
+    let mut sentences: Vec<(usize, Vec<Vec<&str>>)> = Vec::new();
+    let (mut width, mut open) = (columns.as_ref().map(Vec::len), false);
+    for (content, line) in text.lines().zip(1..) {
+        let fields = fields_of(content);
+        if fields.is_empty() || fields[0] == "-DOCSTART-" {
+            open = false;
+        } else if open || !is_comment(content, &fields, width) {
+            let expected = *width.get_or_insert(fields.len().max(2));
+            let found = fields.len();
+            ensure!(found == expected, "line {line}: expected {expected} fields (a word and its tags), found {found}");
+            if !std::mem::replace(&mut open, true) {
+                sentences.push((line, Vec::new()));
+            }
+            sentences.last_mut().expect("a sentence is open").1.push(fields);
+        }
+    }
+    let (Some(width), Some((_, first))) = (width, sentences.first()) else { bail!("it has no sentences") };
+    if columns.is_none() && width == CONLLU_COLUMNS && first[0][0].starts_with('1') {
+        bail!("it is CoNLL-U, which is not read; keep the word and tag columns alone");
+    }
+    let name = |column| match column {
+        1 => "tokens".to_owned(),
+        _ if column == width => "tags".to_owned(),
+        _ => column.to_string(),
+    };
+    let row = |(line, words): (usize, Vec<Vec<&str>>)| {
+        let list = |column: usize| Some(words.iter().map(|fields| fields[column]).collect::<Value>());
+        Row { line, cells: (0..width).map(list).collect() }
+    };
+    Ok(Table {
+        columns: columns.unwrap_or_else(|| (1..=width).map(name).collect()),
+        rows: sentences.into_iter().map(row).collect(),
+    })
+}
+
+/// Where there are tabs, a word may hold spaces.
+fn fields_of(line: &str) -> Vec<&str> {
+    let line = line.trim_ascii();
+    let separator = if line.contains('\t') { '\t' } else { ' ' };
+    line.split(separator).map(str::trim_ascii).filter(|field| !field.is_empty()).collect()
+}
+
+/// A sentence may also start with the word `#`, whose line then has the usual fields.
+fn is_comment(line: &str, fields: &[&str], width: Option<usize>) -> bool {
+    line.starts_with("# ") && (line.contains(" = ") || width.is_some_and(|width| width != fields.len()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sentences_end_at_blank_lines_and_document_marks() {
+        let table =
+            parse("# id = 1\nEU NNP I-ORG\nsaid  VBD O\n\t\n-DOCSTART- -X- O\n\n# # O\n5\tCD\tO", None).unwrap();
+        assert_eq!(table.columns, ["tokens", "2", "tags"]);
+        assert_eq!(table.rows.iter().map(|row| row.line).collect::<Vec<_>>(), [2, 7]);
+        assert_eq!(table.list(&table.rows[0], 2).unwrap(), ["I-ORG", "O"]);
+        assert_eq!(table.list(&table.rows[1], 0).unwrap(), ["#", "5"]);
+    }
+
+    #[test]
+    fn a_word_without_its_tag_is_an_error() {
+        assert!(parse("a O\nb\n", None).unwrap_err().to_string().starts_with("line 2: expected 2 fields"));
+    }
+}

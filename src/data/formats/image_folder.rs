@@ -1,0 +1,73 @@
+//! A folder with one folder of PNG or JPEG images for each class.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use image::imageops::FilterType;
+use image::{ImageFormat, ImageReader};
+use rayon::prelude::*;
+
+use super::Images;
+use crate::data::Remarks;
+
+const CHANNELS: usize = 3;
+
+/// Every image becomes RGB. Given `side`, each is scaled to cover a square of that side, and cropped to it.
+pub fn read(folder: &Path, side: Option<usize>, remarks: &mut Remarks) -> Result<Images> {
+    let (mut files, mut labels) = (Vec::new(), Vec::new());
+    for class in entries(folder)? {
+        if !class.is_dir() {
+            remarks.add("files left out for being in no class's folder", None);
+            continue;
+        }
+        for file in entries(&class)? {
+            if ImageFormat::from_path(&file).is_ok_and(|format| format.reading_enabled()) {
+                files.push(file);
+                labels.push(class.file_name().unwrap_or_default().to_string_lossy().into_owned());
+            } else {
+                remarks.add("entries left out for being neither PNG nor JPEG files", None);
+            }
+        }
+    }
+    let shown = |file: &Path| file.strip_prefix(folder).unwrap_or(file).display().to_string();
+    let open = |file: &Path| {
+        decode(file, side).with_context(|| format!("{} cannot be read; replace or remove it", shown(file)))
+    };
+    let first = files.first().context("it has no images; it needs one folder of PNG or JPEG files for each class")?;
+    let (shape, _) = open(first)?;
+    let pixels_of = |file: &PathBuf| {
+        let (own @ [_, height, width], pixels) = open(file)?;
+        let (file, first) = (shown(file), shown(first));
+        let [_, first_height, first_width] = shape;
+        ensure!(
+            own == shape,
+            "{file} is {width}x{height}, but {first} is {first_width}x{first_height}; set `data.image_size`"
+        );
+        Ok(pixels)
+    };
+    let decoded: Vec<Result<Vec<u8>>> = files.par_iter().map(pixels_of).collect();
+    Ok(Images { shape, pixels: decoded.into_iter().collect::<Result<_>>()?, labels })
+}
+
+/// Sorted, and without hidden entries and the folder that macOS adds to archives.
+fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))? {
+        let entry = entry?;
+        if !entry.file_name().as_encoded_bytes().starts_with(b".") && entry.file_name() != "__MACOSX" {
+            paths.push(entry.path());
+        }
+    }
+    paths.sort();
+    Ok(paths)
+}
+
+fn decode(file: &Path, side: Option<usize>) -> Result<([usize; 3], Vec<u8>)> {
+    let mut image = ImageReader::open(file)?.with_guessed_format()?.decode()?;
+    if let Some(side) = side {
+        image = image.resize_to_fill(side as u32, side as u32, FilterType::Triangle);
+    }
+    let image = image.into_rgb8();
+    let planes = (0..CHANNELS).flat_map(|channel| image.pixels().map(move |pixel| pixel[channel]));
+    Ok(([CHANNELS, image.height() as usize, image.width() as usize], planes.collect()))
+}

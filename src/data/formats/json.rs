@@ -1,0 +1,61 @@
+//! JSON Lines, and JSON files that hold a list of objects. Each is often saved under the other's extension.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, anyhow, bail};
+use serde_json::value::RawValue;
+use serde_json::{Deserializer, Value};
+
+use super::Lines;
+use crate::data::{Row, Table};
+
+pub fn parse(text: &str) -> Result<Table> {
+    let records: serde_json::Result<Vec<&RawValue>> = match text.trim_start().starts_with('[') {
+        true => serde_json::from_str(text),
+        false => Deserializer::from_str(text).into_iter().collect(),
+    };
+    let records = records.map_err(|error| anyhow!("it is not valid JSON: {error}; mend or remove that row"))?;
+    let (mut table, mut numbers, mut lines) = (Table::default(), HashMap::new(), Lines::of(text));
+    for record in records {
+        let line = lines.at(record.get().as_ptr().addr() - text.as_ptr().addr());
+        let object = match serde_json::from_str(record.get()) {
+            Ok(Value::Object(object)) => object,
+            Ok(_) => bail!("line {line}: each row must be an object, such as {{\"text\": ..., \"label\": ...}}"),
+            Err(error) => bail!("line {line}: the row is not valid JSON ({error} of the row); mend or remove it"),
+        };
+        let mut cells = Vec::new();
+        for (key, value) in object {
+            let column = *numbers.entry(key).or_insert_with_key(|key: &String| {
+                table.columns.push(key.clone());
+                table.columns.len() - 1
+            });
+            cells.resize(cells.len().max(column + 1), None);
+            cells[column] = Some(value);
+        }
+        table.rows.push(Row { line, cells });
+    }
+    if table.rows.is_empty() {
+        bail!("it has no rows");
+    }
+    Ok(table)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_and_lines_give_the_same_rows_whatever_the_keys_order() {
+        let list = parse("[{\"a\": 1, \"b\": \"x\"},\n\n {\"b\": \"y\"}]").unwrap();
+        assert_eq!(list, parse("{\"a\": 1, \"b\": \"x\"}\n\n{\"b\": \"y\"}\n").unwrap());
+        assert_eq!(list.text(&list.rows[1], 1).unwrap(), "y");
+        assert!(list.text(&list.rows[1], 0).unwrap_err().to_string().starts_with("the row has no `a`"));
+        assert_eq!(list.rows[1].line, 3);
+    }
+
+    #[test]
+    fn broken_json_is_reported_with_its_line() {
+        assert!(parse("{\"a\": 1}\n{\"a\": 2,}\n").unwrap_err().to_string().contains("line 2"));
+        assert!(parse("[\n1]").unwrap_err().to_string().starts_with("line 2: each row must be an object"));
+    }
+}

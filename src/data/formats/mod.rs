@@ -1,0 +1,142 @@
+//! One file for each format.
+
+mod conll;
+mod delimited;
+mod idx;
+mod image_folder;
+mod json;
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use encoding_rs::{Encoding, UTF_8};
+use flate2::read::MultiGzDecoder;
+use serde::{Deserialize, Serialize};
+
+use super::remarks::Remarks;
+use super::settings::DataSettings;
+use super::table::{Row, Table};
+use crate::settings::decode;
+
+/// The `data.format` choice.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    Csv,
+    Tsv,
+    Json,
+    Jsonl,
+    Conll,
+    Text,
+    Idx,
+    Images,
+}
+
+pub enum Rows {
+    Table(Table),
+    Images(Images),
+}
+
+/// Labelled images of one size.
+pub struct Images {
+    /// Channels, height and width, which is also the order of each image's bytes.
+    pub shape: [usize; 3],
+    pub pixels: Vec<Vec<u8>>,
+    pub labels: Vec<String>,
+}
+
+impl Rows {
+    pub fn into_table(self) -> Result<Table> {
+        match self {
+            Self::Table(table) => Ok(table),
+            Self::Images(_) => bail!("it holds images, and this task and model need text"),
+        }
+    }
+}
+
+/// Reads a file or folder. `usual` is the task's format for a file whose name gives none.
+pub fn read(path: &Path, settings: &DataSettings, usual: Option<Format>, remarks: &mut Remarks) -> Result<Rows> {
+    std::fs::metadata(path).context("cannot read it")?;
+    let format = match (settings.format, Format::named_by(path), usual) {
+        // Tagged words are often saved as `.tsv`, with a word on each line.
+        (None, Some(Format::Tsv), Some(Format::Conll)) => Format::Conll,
+        (given, named, usual) => given.or(named).or(usual).context(
+            "its name does not give its format; set `data.format` to csv, tsv, json, jsonl, conll, text, idx or images",
+        )?,
+    };
+    let columns: Option<Vec<String>> =
+        settings.columns.as_ref().map(|names| names.iter().map(|name| name.0.clone()).collect());
+    let text = || read_text(path, settings.encoding.as_deref());
+    Ok(match format {
+        Format::Csv => Rows::Table(delimited::parse(&text()?, b',', columns, remarks)?),
+        Format::Tsv => Rows::Table(delimited::parse(&text()?, b'\t', columns, remarks)?),
+        Format::Json | Format::Jsonl => Rows::Table(json::parse(&text()?)?),
+        Format::Conll => Rows::Table(conll::parse(&text()?, columns)?),
+        Format::Text => Rows::Table(Table {
+            columns: vec!["text".into()],
+            rows: vec![Row { line: 1, cells: vec![Some(text()?.into())] }],
+        }),
+        Format::Idx => Rows::Images(idx::read(path)?),
+        Format::Images => Rows::Images(image_folder::read(path, settings.image_size.map(usize::from), remarks)?),
+    })
+}
+
+impl Format {
+    fn named_by(path: &Path) -> Option<Self> {
+        if path.is_dir() {
+            return Some(Self::Images);
+        }
+        let name = path.file_name()?.to_string_lossy().to_lowercase();
+        match name.trim_end_matches(".gz").rsplit(['.', '-']).next()? {
+            "csv" => Some(Self::Csv),
+            "tsv" => Some(Self::Tsv),
+            "json" => Some(Self::Json),
+            "jsonl" | "ndjson" => Some(Self::Jsonl),
+            "conll" => Some(Self::Conll),
+            "ubyte" | "idx" => Some(Self::Idx),
+            _ => None,
+        }
+    }
+}
+
+fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+    let bytes = std::fs::read(path).context("cannot read it")?;
+    if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz")) {
+        return Ok(bytes);
+    }
+    let mut unpacked = Vec::new();
+    MultiGzDecoder::new(&bytes[..])
+        .read_to_end(&mut unpacked)
+        .context("it is not a whole gzip file; fetch it again")?;
+    Ok(unpacked)
+}
+
+fn read_text(path: &Path, encoding: Option<&str>) -> Result<String> {
+    let known = |name: &str| {
+        Encoding::for_label(name.as_bytes()).ok_or_else(|| anyhow!("`data.encoding`: `{name}` is not an encoding"))
+    };
+    let remedy = "set `data.encoding` to the file's own, such as windows-1252 or utf-16";
+    decode(&read_bytes(path)?, encoding.map_or(Ok(UTF_8), known)?, remedy)
+}
+
+/// Turns byte offsets, which must not decrease, into line numbers.
+struct Lines<'a> {
+    text: &'a str,
+    offset: usize,
+    line: usize,
+}
+
+impl<'a> Lines<'a> {
+    fn of(text: &'a str) -> Self {
+        Self { text, offset: 0, line: 1 }
+    }
+
+    /// The line of the first byte from `offset` on that is no line break.
+    fn at(&mut self, offset: usize) -> usize {
+        let offset = self.text.len() - self.text[offset..].trim_start_matches('\n').len();
+        self.line += self.text[self.offset..offset].matches('\n').count();
+        self.offset = offset;
+        self.line
+    }
+}

@@ -1,0 +1,19 @@
+//! File formats to rows, and partitions. Knows nothing of models.
+
+mod classes;
+mod field;
+mod formats;
+mod partition;
+mod remarks;
+mod settings;
+mod splits;
+mod table;
+
+pub use classes::{Classes, Label, Labeller};
+pub use field::{Field, Filled};
+pub use formats::{Format, Images, Rows, read};
+pub use partition::Partition;
+pub use remarks::Remarks;
+pub use settings::{DataSettings, HeldOut, Name, Texts};
+pub use splits::{Split, Splits};
+pub use table::{Row, Table};

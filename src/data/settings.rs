@@ -1,0 +1,117 @@
+//! The `data` part of an experiment.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::formats::Format;
+use crate::settings::parse_percentage;
+
+/// A task fills in the fields that it inferred, so that the run's `config.yaml` states them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DataSettings {
+    pub train: PathBuf,
+    pub test: Option<HeldOut>,
+    pub validation: Option<HeldOut>,
+    /// Keeps at most this many examples of each split, drawn at random.
+    pub limit: Option<NonZeroUsize>,
+    pub max_length: Option<NonZeroUsize>,
+
+    /// For files whose names do not say.
+    pub format: Option<Format>,
+    pub encoding: Option<String>,
+    /// The columns' names, for a file with no header.
+    pub columns: Option<Vec<Name>>,
+    /// Scales every image to this side.
+    pub image_size: Option<NonZeroUsize>,
+
+    pub text: Option<Texts>,
+    pub label: Option<Name>,
+    /// The classes, in order.
+    pub labels: Option<Vec<Name>>,
+    pub prompt: Option<Name>,
+    pub response: Option<Name>,
+}
+
+/// Where test or validation examples come from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Value", into = "Value")]
+pub enum HeldOut {
+    File(PathBuf),
+    Percent(f64),
+}
+
+impl TryFrom<Value> for HeldOut {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        match value.as_str().map(|text| (text, parse_percentage(text))) {
+            Some((_, Some(percent))) if percent > 0.0 && percent < 100.0 => Ok(Self::Percent(percent)),
+            Some((path, None)) => Ok(Self::File(path.into())),
+            _ => Err(format!("found {value}, expected a file, or a percentage of `train` such as 10%")),
+        }
+    }
+}
+
+impl From<HeldOut> for Value {
+    fn from(held_out: HeldOut) -> Self {
+        match held_out {
+            HeldOut::File(path) => path.to_string_lossy().into(),
+            HeldOut::Percent(percent) => format!("{percent}%").into(),
+        }
+    }
+}
+
+/// Text that YAML may have read as a number or a truth value: a column's or class's name, or a template.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Name(pub String);
+
+impl From<&str> for Name {
+    fn from(text: &str) -> Self {
+        Self(text.to_owned())
+    }
+}
+
+impl TryFrom<Value> for Name {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        match value {
+            Value::String(text) => Ok(Self(text)),
+            Value::Number(_) | Value::Bool(_) => Ok(Self(value.to_string())),
+            Value::Object(_) => Err("text that starts with a {placeholder} needs quotes around it"),
+            _ => Err("expected a name or text"),
+        }
+    }
+}
+
+/// One field, or a pair of them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Value", into = "Value")]
+pub struct Texts(pub Vec<Name>);
+
+impl TryFrom<Value> for Texts {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let items = match value {
+            Value::Array(items) if (1..=2).contains(&items.len()) => items,
+            Value::Array(_) => return Err("expected one field or a pair; join more in text such as \"{a} {b} {c}\""),
+            single => vec![single],
+        };
+        items.into_iter().map(Name::try_from).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl From<Texts> for Value {
+    fn from(Texts(names): Texts) -> Self {
+        match &names[..] {
+            [Name(single)] => single.as_str().into(),
+            _ => names.into_iter().map(|name| name.0).collect(),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Rows with named columns, whatever format they came from.
+
+use std::borrow::Cow;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::Value;
+
+use super::settings::Name;
+use crate::settings::unknown;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Table {
+    pub columns: Vec<String>,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Row {
+    /// Where the row starts in its file, from 1.
+    pub line: usize,
+    /// `None`, or a short list, where the row lacks a column.
+    pub cells: Vec<Option<Value>>,
+}
+
+impl Table {
+    /// The column of exactly this name or, failing that, of this name in another case or with spaces around it.
+    pub fn column(&self, name: &str) -> Result<usize> {
+        let matching = |same: &dyn Fn(&str) -> bool| -> Vec<usize> {
+            (0..self.columns.len()).filter(|&index| same(&self.columns[index])).collect()
+        };
+        let exact = matching(&|column| column == name);
+        match if exact.is_empty() { matching(&|column| alike(column, name)) } else { exact }[..] {
+            [index] => Ok(index),
+            [] => Err(anyhow!(unknown("column", name, &self.columns))),
+            _ => bail!("several columns are named `{name}`; rename all but one"),
+        }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.columns.iter().any(|column| alike(column, name))
+    }
+
+    /// The first of `names` that is a column.
+    pub fn first_of(&self, names: &[&str]) -> Option<Name> {
+        names.iter().find(|name| self.has(name)).map(|name| Name::from(*name))
+    }
+
+    /// The setting `data.key`. If the user left it out, it becomes what `usual` finds among the columns.
+    pub fn infer<'a, T>(
+        &self,
+        key: &str,
+        setting: &'a mut Option<T>,
+        usual: impl FnOnce() -> Option<T>,
+    ) -> Result<&'a T> {
+        *setting = setting.take().or_else(usual);
+        setting.as_ref().with_context(|| {
+            let shown = |column: &String| column.chars().take(30).collect::<String>();
+            let columns: Vec<String> = self.columns.iter().take(20).map(shown).collect();
+            format!(
+                "set `data.{key}` to one of its columns {columns:?}; if it has no header, name them in `data.columns`"
+            )
+        })
+    }
+
+    /// A cell as text. A null is empty.
+    pub fn text<'a>(&self, row: &'a Row, column: usize) -> Result<Cow<'a, str>> {
+        self.scalar(column, self.cell(row, column)?)
+    }
+
+    /// A cell that holds a list, or text whose items are separated by spaces.
+    pub fn list<'a>(&self, row: &'a Row, column: usize) -> Result<Vec<Cow<'a, str>>> {
+        match self.cell(row, column)? {
+            Value::Array(items) => items.iter().map(|item| self.scalar(column, item)).collect(),
+            Value::String(text) if text.starts_with("['") || text.starts_with("[\"") => {
+                bail!("`{}` is a list written as text; save the data as JSON Lines", self.columns[column])
+            }
+            Value::String(text) => Ok(text.split_whitespace().map(Cow::from).collect()),
+            Value::Null => Ok(Vec::new()),
+            single => Ok(vec![self.scalar(column, single)?]),
+        }
+    }
+
+    fn cell<'a>(&self, row: &'a Row, column: usize) -> Result<&'a Value> {
+        let cell = row.cells.get(column).and_then(Option::as_ref);
+        cell.ok_or_else(|| anyhow!("the row has no `{}`; add it or remove the row", self.columns[column]))
+    }
+
+    fn scalar<'a>(&self, column: usize, value: &'a Value) -> Result<Cow<'a, str>> {
+        match value {
+            Value::String(text) => Ok(text.into()),
+            Value::Null => Ok("".into()),
+            Value::Number(_) | Value::Bool(_) => Ok(value.to_string().into()),
+            Value::Array(_) | Value::Object(_) => {
+                bail!("`{}` holds a list or an object; choose a column of text", self.columns[column])
+            }
+        }
+    }
+}
+
+fn alike(a: &str, b: &str) -> bool {
+    a.trim().to_lowercase() == b.trim().to_lowercase()
+}

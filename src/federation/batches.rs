@@ -1,0 +1,64 @@
+//! Which examples a client trains on at each step of a round.
+
+use rand::RngExt;
+use rand::seq::SliceRandom;
+
+use super::client::ClientSettings;
+use crate::compute::{Purpose, Seed};
+use crate::task::{Example, Pick};
+
+/// The client's examples are shuffled for each pass over them. With `epochs`, a pass ends with a short step for what is
+/// left. With `steps`, every step is full, and what is left waits for a later shuffle.
+pub fn steps<'a>(
+    settings: &ClientSettings,
+    mut examples: Vec<&'a Example>,
+    seed: Seed,
+    place: [usize; 2],
+) -> Vec<Vec<Pick<'a>>> {
+    let (mut order, mut dropout) = (seed.stream(Purpose::BatchOrder, place), seed.stream(Purpose::Dropout, place));
+    let size = settings.step_size(examples.len());
+    let per_pass = if settings.steps.is_some() { examples.len() / size } else { examples.len().div_ceil(size) };
+    let count = settings.steps.map_or_else(|| settings.epochs.map_or(1, usize::from) * per_pass, usize::from);
+    let mut steps = Vec::new();
+    while steps.len() < count {
+        examples.shuffle(&mut order);
+        for step in examples.chunks(size).take(per_pass.min(count - steps.len())) {
+            steps.push(step.iter().map(|example| Pick { example, key: dropout.random() }).collect());
+        }
+    }
+    steps
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::task::Content;
+
+    fn drawn(settings: serde_json::Value, examples: u32) -> Vec<Vec<u32>> {
+        let examples: Vec<Example> =
+            (0..examples).map(|id| Example { content: Content::Image(vec![]), targets: vec![id] }).collect();
+        let settings: ClientSettings = serde_json::from_value(settings).unwrap();
+        let steps = steps(&settings, examples.iter().collect(), Seed(0), [1, 2]);
+        assert_eq!(steps.iter().map(Vec::len).sum::<usize>(), settings.examples_a_round(examples.len()));
+        steps.iter().map(|step| step.iter().map(|pick| pick.example.targets[0]).collect()).collect()
+    }
+
+    #[test]
+    fn each_epoch_has_every_example_once_in_a_new_order() {
+        let steps = drawn(json!({"batch_size": 2, "accumulation": 2, "epochs": 2}), 10);
+        assert_eq!(steps.iter().map(Vec::len).collect::<Vec<_>>(), [4, 4, 2, 4, 4, 2]);
+        let [mut first, mut second] = [steps[..3].concat(), steps[3..].concat()];
+        assert_ne!(first, second);
+        first.sort_unstable();
+        second.sort_unstable();
+        assert_eq!([first, second], [Vec::from_iter(0..10), Vec::from_iter(0..10)]);
+    }
+
+    #[test]
+    fn counted_steps_are_full_unless_the_client_is_smaller_than_one() {
+        assert_eq!(drawn(json!({"batch_size": 4, "steps": 5}), 10).iter().map(Vec::len).collect::<Vec<_>>(), [4; 5]);
+        assert_eq!(drawn(json!({"batch_size": 4, "steps": 2}), 3).iter().map(Vec::len).collect::<Vec<_>>(), [3; 2]);
+    }
+}

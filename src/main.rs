@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    fedmpi::cli::main(&fedmpi::run::Registries::default())
+}

@@ -1,0 +1,125 @@
+//! One file for each family of models, and the lists that name them.
+
+mod bert;
+mod distilbert;
+mod gpt2;
+mod llama;
+mod small;
+
+use anyhow::{Result, bail, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::builder::{Builder, Size};
+use super::layers::Table;
+use super::pass::Stages;
+use super::{Geometry, Head};
+use crate::settings::{self, Fraction};
+
+pub const PRETRAINED: &[Architecture] = &[
+    bert::BERT,
+    distilbert::DISTILBERT,
+    bert::ROBERTA,
+    bert::XLM_ROBERTA,
+    gpt2::GPT2,
+    llama::LLAMA,
+    llama::MISTRAL,
+    llama::QWEN2,
+];
+
+/// Models of images that start from random weights. Each takes the images' shape and the number of classes.
+pub const BUILT_IN: &[(&str, BuildFromScratch)] = &[("mlp", small::mlp), ("cnn", small::cnn)];
+
+type BuildFromScratch = fn(&mut Builder, [i64; 3], i64) -> Result<Network>;
+type Config = Map<String, Value>;
+
+/// A `model_type` of transformers.
+pub struct Architecture {
+    pub model_type: &'static str,
+    /// How transformers' class names start.
+    pub class: &'static str,
+    pub usual_lora_targets: &'static [&'static str],
+    /// Keys of `config.json` that change nothing here, separated by spaces.
+    pub inert_keys: &'static str,
+    /// A JSON object of keys, each with the only value that is implemented.
+    pub fixed_keys: &'static str,
+    /// Reads the other keys, and refuses any that it does not know.
+    pub read: fn(Config) -> Result<Box<dyn Blueprint>>,
+}
+
+/// A model's `config.json`, understood.
+pub trait Blueprint {
+    fn geometry(&self) -> Geometry;
+    fn build(&self, builder: &mut Builder, head: &Head) -> Result<Network>;
+}
+
+pub struct Network {
+    pub body: Stages,
+    pub head: Stages,
+}
+
+pub fn built_in(name: &str, builder: &mut Builder, shape: [usize; 3], classes: usize) -> Result<Network> {
+    let Some((_, build)) = BUILT_IN.iter().find(|(known, _)| *known == name) else { bail!("{name} is not built in") };
+    build(builder, shape.map(|size| size as i64), classes as i64)
+}
+
+/// A size in `config.json`.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "u32")]
+struct Count(i64);
+
+impl TryFrom<u32> for Count {
+    type Error = &'static str;
+
+    fn try_from(count: u32) -> Result<Self, Self::Error> {
+        if count > 0 { Ok(Self(count.into())) } else { Err("expected a size above 0") }
+    }
+}
+
+/// Reads `config` over `defaults`, a JSON object of the values that transformers gives to keys left out.
+fn with_defaults<T: DeserializeOwned>(config: Config, defaults: &str) -> Result<T> {
+    let mut all: Config = serde_json::from_str(defaults)?;
+    all.extend(config);
+    settings::parse(all.into())
+}
+
+fn head_width(Count(width): Count, Count(heads): Count) -> Result<i64> {
+    ensure!(width % heads == 0, "the model's width of {width} cannot be divided among {heads} heads");
+    Ok(width / heads)
+}
+
+fn refuse_next_token<T>() -> Result<T> {
+    bail!("`model.name`: an encoder cannot predict the next token; use a decoder such as GPT-2 or Llama")
+}
+
+/// What follows a decoder's last norm.
+struct DecoderHead {
+    tokens: Table,
+    width: i64,
+    vocabulary: i64,
+    is_tied: bool,
+    /// The name of the layer that scores single tokens.
+    token_layer: &'static str,
+    token_dropout: Option<Fraction>,
+    deviation: f64,
+}
+
+impl DecoderHead {
+    fn build(self, builder: &mut Builder, head: &Head) -> Result<Stages> {
+        if !(self.is_tied && matches!(head, Head::NextToken)) {
+            builder.only_looked_up(self.tokens);
+        }
+        let to_classes = Size::new(self.width, head.classes().len() as i64);
+        let to_vocabulary = Size::new(self.width, self.vocabulary).bias(false);
+        Ok(match head {
+            Head::NextToken if self.is_tied => vec![Box::new(builder.tied("lm_head", to_vocabulary, self.tokens))],
+            Head::NextToken => vec![Box::new(builder.linear("lm_head", to_vocabulary)?)],
+            Head::Example(_) => vec![Box::new(builder.head_linear("score", to_classes.bias(false), self.deviation))],
+            Head::Token(_) => vec![
+                Box::new(builder.dropout(self.token_dropout.unwrap_or(Fraction(0.1)))),
+                Box::new(builder.head_linear(self.token_layer, to_classes, self.deviation)),
+            ],
+        })
+    }
+}

@@ -1,0 +1,130 @@
+//! Writing a trained model as a folder that transformers or peft opens.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Map, Value, json};
+use tch::{Device, Tensor};
+
+use super::adapter::{self, Adapter, Lora};
+use super::pretrained::{CONFIG, Pretrained, read_json};
+use super::{Head, ImageFormat, Model, ModelSettings, stored, tokenizer};
+use crate::compute::host_values;
+
+/// What the folder must say besides the weights.
+pub struct Description {
+    pub settings: ModelSettings,
+    pub pretrained: Option<Pretrained>,
+    pub head: Head,
+    pub images: Option<ImageFormat>,
+    pub new_modules: BTreeSet<String>,
+    pub has_transposed_lora: bool,
+}
+
+impl Model {
+    /// Fills the existing `folder` with the model whose trainable values are `flat`.
+    pub fn export(&self, flat: &Tensor, folder: &Path) -> Result<()> {
+        let description = &self.description;
+        write_json(&folder.join(CONFIG), &description.config())?;
+        if let Some(pretrained) = &description.pretrained {
+            description.copy_tokenizer(pretrained, folder)?;
+        }
+        match &description.settings.adapter {
+            None => self.write_values(flat, "", &folder.join(stored::SINGLE)),
+            Some(Adapter::Lora(lora)) => {
+                write_json(&folder.join(adapter::CONFIG), &description.peft_config(lora))?;
+                self.write_values(flat, "base_model.model.", &folder.join("adapter_model.safetensors"))
+            }
+        }
+    }
+
+    fn write_values(&self, flat: &Tensor, prefix: &str, path: &Path) -> Result<()> {
+        let mut flat = flat.to(Device::Cpu);
+        let mut rest: &[f32] = host_values(&mut flat);
+        let mut views = Vec::new();
+        for (_, spec) in self.layout.iter().filter(|(_, spec)| spec.trainable) {
+            let values = rest.split_off(..spec.values() as usize).context("the values do not fit the model")?;
+            let shape = spec.shape.iter().map(|&size| size as usize).collect();
+            views.push((
+                format!("{prefix}{}", spec.name),
+                TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(values))?,
+            ));
+        }
+        let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+        safetensors::serialize_to_file(views, Some(metadata), path)
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+impl Description {
+    /// The endings of transformers' class name and peft's task type.
+    fn task_names(&self) -> (&'static str, &'static str) {
+        match self.head {
+            Head::Example(_) => ("ForSequenceClassification", "SEQ_CLS"),
+            Head::Token(_) => ("ForTokenClassification", "TOKEN_CLS"),
+            Head::NextToken => ("ForCausalLM", "CAUSAL_LM"),
+        }
+    }
+
+    fn config(&self) -> Value {
+        let mut config = match &self.pretrained {
+            None => json!({ "model_type": self.settings.name, "images": self.images }),
+            Some(Pretrained { config, architecture, .. }) => {
+                let mut config = config.clone();
+                for stale in ["torch_dtype", "problem_type", "num_labels", "_num_labels", "id2label", "label2id"] {
+                    config.shift_remove(stale);
+                }
+                let class = format!("{}{}", architecture.class, self.task_names().0)
+                    .replace("GPT2ForCausalLM", "GPT2LMHeadModel");
+                config.extend([("architectures".into(), json!([class])), ("dtype".into(), "float32".into())]);
+                Value::Object(config)
+            }
+        };
+        let classes = self.head.classes().iter().enumerate();
+        if classes.len() > 0 {
+            config["id2label"] = classes.clone().map(|(id, name)| (id.to_string(), json!(name))).collect();
+            config["label2id"] = classes.map(|(id, name)| (name.clone(), json!(id))).collect();
+        }
+        config
+    }
+
+    fn peft_config(&self, lora: &Lora) -> Value {
+        json!({
+            "peft_type": "LORA",
+            "task_type": self.task_names().1,
+            "base_model_name_or_path": self.settings.name,
+            "inference_mode": true,
+            "r": lora.rank,
+            "lora_alpha": lora.alpha,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "target_modules": lora.targets,
+            "fan_in_fan_out": self.has_transposed_lora,
+            "modules_to_save": (!self.new_modules.is_empty()).then_some(&self.new_modules),
+        })
+    }
+
+    fn copy_tokenizer(&self, pretrained: &Pretrained, folder: &Path) -> Result<()> {
+        for name in tokenizer::FILES.iter().filter(|name| pretrained.folder.join(name).exists()) {
+            // `fs::copy` would carry over the cache's permissions.
+            fs::write(folder.join(name), fs::read(pretrained.folder.join(name))?)
+                .with_context(|| format!("cannot write {name}"))?;
+        }
+        if matches!(self.head, Head::Token(_)) {
+            // Training gave a byte-level tokenizer a space before each word, so transformers must too.
+            let path = folder.join(tokenizer::SETTINGS);
+            let mut settings: Map<String, Value> = if path.exists() { read_json(&path)? } else { Map::new() };
+            settings.insert("add_prefix_space".into(), true.into());
+            write_json(&path, &settings.into())?;
+        }
+        Ok(())
+    }
+}
+
+fn write_json(path: &Path, value: &Value) -> Result<()> {
+    fs::write(path, format!("{value:#}\n")).with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,99 @@
+//! Fetching a model into the Hugging Face cache, which Python's tools share.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use hf_hub::repository::RepoTypeModel;
+use hf_hub::{HFClientSync, HFError, HFRepositorySync};
+
+use super::architectures::BUILT_IN;
+use super::pretrained::{CONFIG, Pretrained};
+use super::{stored, tokenizer};
+
+/// The folder of the model's files. What is cached is used as it is, so that runs repeat and need no network.
+pub fn fetch(id: &str) -> Result<PathBuf> {
+    let (owner, name) = hf_hub::split_id(id);
+    let is_word = |part: &str| part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter));
+    ensure!(
+        is_word(owner) && is_word(name) && !name.is_empty(),
+        "there is no such folder, and it is no Hugging Face id"
+    );
+    let mut repository = Repository { client: HFClientSync::new()?.model(owner, name), revision: None };
+
+    let config = repository.file(CONFIG)?.context("the hub's model has no config.json")?;
+    let folder = config.parent().context("the hub's cache has no folder for the model")?.to_owned();
+    // A model that we cannot run is refused before its weights are downloaded.
+    Pretrained::open(&folder)?;
+    repository.revision = folder.file_name().map(|commit| commit.to_string_lossy().into_owned());
+    for file in tokenizer::FILES {
+        repository.file(file)?;
+    }
+    if !folder.join(stored::INDEX).exists() && repository.file(stored::SINGLE)?.is_some() {
+        return Ok(folder);
+    }
+    if repository.file(stored::INDEX)?.is_some() {
+        for shard in stored::file_names(&folder)? {
+            repository.file(&shard)?;
+        }
+    }
+    Ok(folder)
+}
+
+struct Repository {
+    client: HFRepositorySync<RepoTypeModel>,
+    /// Set once the first file is known, so that all come from one commit.
+    revision: Option<String>,
+}
+
+impl Repository {
+    /// `None` if the model has no such file, or if it is not cached and the hub may not be asked.
+    fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        let get = |cached: bool| {
+            let request = self.client.download_file().filename(name).maybe_revision(self.revision.clone());
+            request.local_files_only(cached).send()
+        };
+        let found = match get(true) {
+            Err(HFError::LocalEntryNotFound { .. }) if !is_offline() => {
+                if name.ends_with(".safetensors") {
+                    log::info!("downloading {name} of {}", self.client.repo_path());
+                }
+                get(false)
+            }
+            Err(HFError::LocalEntryNotFound { .. }) if name == CONFIG => {
+                bail!(
+                    "it is not in the hub's cache, and HF_HUB_OFFLINE is set; fetch it first where there is a network"
+                )
+            }
+            Err(HFError::LocalEntryNotFound { .. }) => return Ok(None),
+            cached => cached,
+        };
+        match found {
+            Ok(path) => Ok(Some(path)),
+            Err(HFError::EntryNotFound { .. }) if name != CONFIG => Ok(None),
+            Err(error) => Err(explain(error)),
+        }
+    }
+}
+
+/// The values that `huggingface_hub` takes as true.
+fn is_offline() -> bool {
+    std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_uppercase()))
+}
+
+fn explain(error: HFError) -> anyhow::Error {
+    let built_in = BUILT_IN.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+    match error {
+        // The hub answers alike for a model that is missing and one that is private or gated.
+        HFError::EntryNotFound { .. }
+        | HFError::RepoNotFound { .. }
+        | HFError::AuthRequired { .. }
+        | HFError::Forbidden { .. } => anyhow!(
+            "it is not a folder or a built-in model ({built_in}), and the hub has no such model or withholds it; \
+             if it is gated or private, accept its terms on huggingface.co, then set HF_TOKEN or run `hf auth login`"
+        ),
+        HFError::LocalEntryNotFound { .. } | HFError::Request { .. } => anyhow!(
+            "the hub cannot be reached ({error}); fetch the model first where there is a network, and set HF_HUB_OFFLINE=1"
+        ),
+        other => other.into(),
+    }
+}

@@ -1,0 +1,81 @@
+//! The one attention that all architectures share.
+
+use tch::Tensor;
+
+use super::Linear;
+use super::buckets::{Bucket, Sight};
+use crate::compute::Dropout;
+use crate::model::packing::Queries;
+use crate::model::{Pass, Stage};
+
+pub enum Projections {
+    /// Query, key and value. Keys and values may have fewer heads.
+    Separate([Linear; 3]),
+    /// All three from one layer.
+    Fused(Linear),
+}
+
+pub struct Attention {
+    pub projections: Projections,
+    pub head_width: i64,
+    pub dropout: Option<Dropout>,
+    pub output: Linear,
+}
+
+impl Attention {
+    /// Gives outputs for the rows that `queries` names.
+    pub fn forward(&self, x: &Tensor, pass: &Pass, queries: Queries) -> Tensor {
+        let packing = pass.packing();
+        let query_pass = &pass.at(queries);
+        let [mut query, mut key, value] = match &self.projections {
+            Projections::Separate([query, key, value]) => {
+                [query.forward(&packing.rows(x, queries), query_pass), key.forward(x, pass), value.forward(x, pass)]
+            }
+            Projections::Fused(all) => {
+                let [query, key, value] = all.forward(x, pass).chunk(3, 2).try_into().expect("there are three chunks");
+                [packing.rows(&query, queries), key, value]
+            }
+        };
+        if let (Some(query_angles), Some(key_angles)) = (packing.angles(queries), packing.angles(Queries::All)) {
+            (query, key) = (query_angles.rotate(&query), key_angles.rotate(&key));
+        }
+
+        let plan = packing.plan(queries);
+        let (query, [key, value]) =
+            (plan.queries(&query, self.head_width), [key, value].map(|x| plan.keys(&x, self.head_width)));
+        let dropout =
+            self.dropout.as_ref().zip(query_pass.keys.as_ref()).map(|(dropout, keys)| (dropout, plan.queries(keys, 1)));
+        let attend = |(index, bucket): (usize, &Bucket)| {
+            let dropout = dropout.as_ref().map(|(dropout, keys)| (*dropout, &keys[index]));
+            attend([&query[index], &key[index], &value[index]], bucket, dropout)
+        };
+        let mixed: Vec<Tensor> = plan.buckets.iter().enumerate().map(attend).collect();
+        self.output.forward(&plan.pack(&mixed), query_pass)
+    }
+}
+
+/// Each tensor is `[sequences, heads, rows, head_width]`.
+fn attend([query, key, value]: [&Tensor; 3], bucket: &Bucket, dropout: Option<(&Dropout, &Tensor)>) -> Tensor {
+    let (_, heads, _, head_width) = query.size4().expect("queries have four dimensions");
+    // libtorch's fp32 kernel for GPUs does not take grouped queries.
+    let [key, value] = [key, value].map(|x| match heads / x.size()[1] {
+        1 => x.shallow_clone(),
+        sharing => x.unsqueeze(2).expand([-1, -1, sharing, -1, -1], false).flatten(1, 2),
+    });
+    let Some((dropout, row_keys)) = dropout else {
+        let mask = (bucket.shape == Sight::Other).then(|| bucket.mask());
+        return Tensor::scaled_dot_product_attention(
+            query,
+            &key,
+            &value,
+            mask,
+            0.0,
+            bucket.shape == Sight::Triangle,
+            None,
+            false,
+        );
+    };
+    // The fused kernels would draw their masks from libtorch's global generator.
+    let scores = query.matmul(&key.transpose(2, 3)) * (head_width as f64).powf(-0.5) + bucket.mask();
+    dropout.attention(&scores.softmax(-1, None), row_keys).matmul(&value)
+}

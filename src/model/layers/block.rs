@@ -1,0 +1,82 @@
+//! A transformer block.
+
+use anyhow::{Result, ensure};
+use tch::Tensor;
+
+use super::{Activation, Attention, Embedding, Linear, Norm};
+use crate::compute::Dropout;
+use crate::model::packing::Queries;
+use crate::model::pass::Stages;
+use crate::model::{Pass, Stage};
+
+pub struct Block {
+    pub order: NormOrder,
+    pub attention: Residual<Attention>,
+    pub feed_forward: Residual<FeedForward>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum NormOrder {
+    /// `x + f(norm(x))`, as in GPT-2.
+    Before,
+    /// `norm(x + f(x))`, as in BERT.
+    After,
+}
+
+/// A branch that is added to its own input.
+pub struct Residual<T> {
+    pub branch: T,
+    pub dropout: Option<Dropout>,
+    pub norm: Norm,
+}
+
+pub struct FeedForward {
+    pub up: Linear,
+    pub activation: Activation,
+    /// If present, the activation is applied to this, and multiplies `up`.
+    pub gate: Option<Linear>,
+    pub down: Linear,
+}
+
+/// The body of a transformer. Its last block computes only the rows that the loss reads.
+pub fn stack(embedding: Embedding, layers: usize, mut block: impl FnMut(usize) -> Result<Block>) -> Result<Stages> {
+    ensure!(layers > 0, "the model's config.json gives it no layers");
+    let mut stages: Stages = vec![Box::new(embedding)];
+    for layer in 0..layers {
+        stages.push(Box::new((block(layer)?, if layer + 1 == layers { Queries::Read } else { Queries::All })));
+    }
+    Ok(stages)
+}
+
+impl Stage for (Block, Queries) {
+    fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
+        let (Block { order, attention, feed_forward }, queries) = self;
+        let attended = attention.branch.forward(&attention.enter(x, pass, *order), pass, *queries);
+        let pass = &pass.at(*queries);
+        let x = attention.leave(&pass.packing().rows(x, *queries), &attended, pass, *order);
+        let fed = feed_forward.branch.forward(&feed_forward.enter(&x, pass, *order), pass);
+        feed_forward.leave(&x, &fed, pass, *order)
+    }
+}
+
+impl<T> Residual<T> {
+    fn enter(&self, x: &Tensor, pass: &Pass, order: NormOrder) -> Tensor {
+        if order == NormOrder::Before { self.norm.forward(x, pass) } else { x.shallow_clone() }
+    }
+
+    fn leave(&self, x: &Tensor, branch: &Tensor, pass: &Pass, order: NormOrder) -> Tensor {
+        let sum = x + self.dropout.forward(branch, pass);
+        if order == NormOrder::After { self.norm.forward(&sum, pass) } else { sum }
+    }
+}
+
+impl Stage for FeedForward {
+    fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
+        let up = self.up.forward(x, pass);
+        let hidden = match &self.gate {
+            Some(gate) => self.activation.forward(&gate.forward(x, pass), pass) * up,
+            None => self.activation.forward(&up, pass),
+        };
+        self.down.forward(&hidden, pass)
+    }
+}

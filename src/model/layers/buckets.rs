@@ -1,0 +1,147 @@
+//! How packed tokens reach attention, which alone needs sequences side by side.
+//!
+//! Sequences of like length share a bucket, and are padded only to its longest.
+
+use std::cell::OnceCell;
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use tch::{Device, Kind, Tensor};
+
+use crate::compute::upload;
+use crate::model::Geometry;
+
+/// One sequence's rows among the flattened queries and keys.
+pub struct Span {
+    pub first_query: usize,
+    /// Each query's position in the sequence.
+    pub positions: Vec<u32>,
+    pub keys: Range<usize>,
+}
+
+/// Sequences that attend in one call.
+pub struct Bucket {
+    pub sequences: i64,
+    pub queries: i64,
+    pub keys: i64,
+    /// For each query, `[sequences, 1, queries, 1]`: the first key that it sees, and the one after its last.
+    bounds: [Tensor; 2],
+    pub shape: Sight,
+    mask: OnceCell<Tensor>,
+}
+
+/// The pattern of a bucket's mask, where libtorch has a faster way than reading it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sight {
+    Everything,
+    Triangle,
+    Other,
+}
+
+impl Bucket {
+    /// What to add to the scores, `[sequences, 1, queries, keys]`. All layers share it.
+    pub fn mask(&self) -> &Tensor {
+        self.mask.get_or_init(|| {
+            let [first, end] = &self.bounds;
+            let keys = Tensor::arange(self.keys, (Kind::Int64, first.device()));
+            keys.ge_tensor(first).logical_and(&keys.lt_tensor(end)).to_kind(Kind::Float).log()
+        })
+    }
+}
+
+pub struct Plan {
+    pub buckets: Vec<Bucket>,
+    /// For each slot of the buckets in turn, its packed row.
+    query_rows: Tensor,
+    key_rows: Tensor,
+    /// For each packed query, its slot.
+    slots: Tensor,
+    clients: i64,
+}
+
+impl Plan {
+    /// `width` is the number of packed queries for each client.
+    pub fn new(mut spans: Vec<Span>, [clients, width]: [usize; 2], geometry: &Geometry, device: Device) -> Self {
+        spans.retain(|span| !span.positions.is_empty());
+        spans.sort_by_key(|span| Reverse(span.keys.len()));
+        let (mut query_rows, mut key_rows, mut slots) = (Vec::new(), Vec::new(), vec![None; clients * width]);
+        let (mut rest, mut buckets) = (&spans[..], Vec::new());
+        while let Some(members) = rest.split_off(..bucket_size(rest, device)).filter(|members| !members.is_empty()) {
+            let queries = members.iter().map(|span| span.positions.len()).max().unwrap_or(0);
+            let keys = members[0].keys.len();
+            let (mut firsts, mut ends) = (Vec::new(), Vec::new());
+            let (mut is_everything, mut is_triangle) = (true, queries == keys);
+            for span in members {
+                // Filling repeats the sequence's last row. Its outputs are never read, and its keys are never seen.
+                key_rows.extend((0..keys).map(|key| (span.keys.start + key).min(span.keys.end - 1) as i64));
+                for slot in 0..queries {
+                    let query = slot.min(span.positions.len() - 1);
+                    let position = span.positions[query] as usize;
+                    let end = if geometry.causal { position + 1 } else { span.keys.len() };
+                    let first = geometry.window.map_or(0, |window| end.saturating_sub(window));
+                    if query == slot {
+                        slots[span.first_query + query] = Some(query_rows.len() as i64);
+                        is_everything &= (first, end) == (0, keys);
+                        is_triangle &= (first, end) == (0, slot + 1);
+                    }
+                    query_rows.push((span.first_query + query) as i64);
+                    firsts.push(first as i64);
+                    ends.push(end as i64);
+                }
+            }
+            let [sequences, queries, keys] = [members.len(), queries, keys].map(|count| count as i64);
+            let bounds = [firsts, ends].map(|bound| upload(&bound, &[sequences, 1, queries, 1], device));
+            let shape = match (is_everything, is_triangle) {
+                (true, _) => Sight::Everything,
+                (_, true) => Sight::Triangle,
+                _ => Sight::Other,
+            };
+            buckets.push(Bucket { sequences, queries, keys, bounds, shape, mask: OnceCell::new() });
+        }
+        // Packed filling takes a row of its own client, so that a diverged client cannot spoil another.
+        let of_client = |own: &[Option<i64>]| Vec::from_iter(own.iter().map(|slot| slot.or(own[0]).unwrap_or(0)));
+        let slots: Vec<i64> = slots.chunks(width).flat_map(of_client).collect();
+        let [query_rows, key_rows, slots] = [query_rows, key_rows, slots].map(|rows| upload(&rows, &[-1], device));
+        Self { buckets, query_rows, key_rows, slots, clients: clients as i64 }
+    }
+
+    /// From `[clients, rows, heads * head_width]` to `[sequences, heads, queries, head_width]` for each bucket.
+    pub fn queries(&self, x: &Tensor, head_width: i64) -> Vec<Tensor> {
+        self.unpack(x, &self.query_rows, head_width, |bucket| bucket.queries)
+    }
+
+    /// As [`Self::queries`], for keys and values.
+    pub fn keys(&self, x: &Tensor, head_width: i64) -> Vec<Tensor> {
+        self.unpack(x, &self.key_rows, head_width, |bucket| bucket.keys)
+    }
+
+    /// The inverse of [`Self::queries`].
+    pub fn pack(&self, outputs: &[Tensor]) -> Tensor {
+        let rows: Vec<Tensor> =
+            outputs.iter().map(|output| output.transpose(1, 2).flatten(2, 3).flatten(0, 1)).collect();
+        let rows = if let [only] = &rows[..] { only.shallow_clone() } else { Tensor::cat(&rows, 0) };
+        rows.index_select(0, &self.slots).unflatten(0, [self.clients, -1])
+    }
+
+    fn unpack(&self, x: &Tensor, rows: &Tensor, head_width: i64, length: fn(&Bucket) -> i64) -> Vec<Tensor> {
+        let sizes: Vec<i64> = self.buckets.iter().map(|bucket| bucket.sequences * length(bucket)).collect();
+        let gathered = x.flatten(0, 1).index_select(0, rows);
+        let parts = if sizes.len() == 1 { vec![gathered] } else { gathered.split_with_sizes(sizes, 0) };
+        let heads = |(part, bucket): (Tensor, &Bucket)| {
+            part.view([bucket.sequences, length(bucket), -1, head_width]).transpose(1, 2)
+        };
+        parts.into_iter().zip(&self.buckets).map(heads).collect()
+    }
+}
+
+/// How many of these spans, longest first, to take before their padding costs more than another call would.
+fn bucket_size(spans: &[Span], device: Device) -> usize {
+    let pairs_worth_a_call = if device == Device::Cpu { 2_000 } else { 1_000_000 };
+    let (mut queries, mut needed) = (0, 0);
+    let fits = |(taken, span): &(usize, &Span)| {
+        queries = span.positions.len().max(queries);
+        needed += span.positions.len() * span.keys.len();
+        (taken + 1) * queries * spans[0].keys.len() - needed <= pairs_worth_a_call
+    };
+    spans.iter().enumerate().take_while(fits).count()
+}

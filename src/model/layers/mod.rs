@@ -1,0 +1,21 @@
+//! The layers that all architectures share. They alone know about groups.
+
+mod activation;
+mod attention;
+mod block;
+mod buckets;
+mod embedding;
+mod image;
+mod linear;
+mod norm;
+mod rotary;
+
+pub use activation::Activation;
+pub use attention::{Attention, Projections};
+pub use block::{Block, FeedForward, NormOrder, Residual, stack};
+pub use buckets::{Plan, Span};
+pub use embedding::{Embedding, Table};
+pub use image::{Convolution, Flatten, MaxPool};
+pub use linear::{Linear, LowRank, Orientation};
+pub use norm::Norm;
+pub use rotary::{Angles, RopeSettings, Rotary};

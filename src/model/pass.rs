@@ -1,0 +1,64 @@
+//! One forward pass through a list of stages.
+
+use tch::Tensor;
+
+use super::packing::{Packing, Queries};
+use crate::compute::{Dropout, Weights};
+
+/// What a stage needs besides its input.
+pub struct Pass<'a> {
+    pub weights: &'a dyn Weights,
+    /// Present for text.
+    pub packing: Option<&'a Packing>,
+    /// Each row's dropout key, `[clients, rows, 1]`. Without them, dropout is off.
+    pub keys: Option<Tensor>,
+}
+
+impl Pass<'_> {
+    /// The same pass over those rows alone that the loss reads.
+    pub fn at_read_rows(&self) -> Self {
+        self.with_keys(|keys| self.packing.map_or_else(|| keys.shallow_clone(), |packing| packing.read_rows(keys)))
+    }
+
+    /// The same pass over a range of each client's rows.
+    pub fn piece(&self, start: i64, length: i64) -> Self {
+        self.with_keys(|keys| keys.narrow(1, start, length))
+    }
+
+    pub(super) fn at(&self, queries: Queries) -> Self {
+        if queries == Queries::Read { self.at_read_rows() } else { self.with_keys(Tensor::shallow_clone) }
+    }
+
+    pub(super) fn packing(&self) -> &Packing {
+        self.packing.expect("a model of text is given text")
+    }
+
+    fn with_keys(&self, select: impl FnOnce(&Tensor) -> Tensor) -> Self {
+        Self { keys: self.keys.as_ref().map(select), ..*self }
+    }
+}
+
+/// A layer, or any run of layers, from `[clients, rows, ...]` to the same.
+pub trait Stage {
+    fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor;
+}
+
+pub type Stages = Vec<Box<dyn Stage>>;
+
+impl Stage for [Box<dyn Stage>] {
+    fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
+        self.iter().fold(x.shallow_clone(), |x, stage| stage.forward(&x, pass))
+    }
+}
+
+impl<S: Stage> Stage for Option<S> {
+    fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
+        self.as_ref().map_or_else(|| x.shallow_clone(), |stage| stage.forward(x, pass))
+    }
+}
+
+impl Stage for Dropout {
+    fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
+        pass.keys.as_ref().map_or_else(|| x.shallow_clone(), |keys| self.features(x, keys))
+    }
+}

@@ -1,0 +1,208 @@
+//! The experiment file.
+
+use std::num::NonZeroUsize;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::overrides::{self, Override};
+use crate::compute::Seed;
+use crate::data::{DataSettings, HeldOut, Partition};
+use crate::federation::ClientSettings;
+use crate::model::ModelSettings;
+use crate::settings::{self, Amount, Choice, choice};
+
+/// Each part's settings are defined beside that part.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Experiment {
+    pub task: Choice,
+    #[serde(default)]
+    pub seed: Seed,
+    #[serde(default = "usual_rounds")]
+    pub rounds: NonZeroUsize,
+    #[serde(default)]
+    pub clients_per_round: Amount,
+    /// Rounds between evaluations. The last round is always evaluated, unless this is zero.
+    #[serde(default = "every_round")]
+    pub evaluate_every: usize,
+    /// The most clients that a worker trains in one pass. If not given, it follows from the device.
+    pub group_size: Option<NonZeroUsize>,
+    pub data: DataSettings,
+    #[serde(default, with = "choice")]
+    pub partition: Partition,
+    pub model: ModelSettings,
+    #[serde(default)]
+    pub client: ClientSettings,
+    #[serde(default = "usual_algorithm")]
+    pub algorithm: Choice,
+}
+
+fn usual_rounds() -> NonZeroUsize {
+    NonZeroUsize::new(10).expect("ten is not zero")
+}
+
+fn every_round() -> usize {
+    1
+}
+
+fn usual_algorithm() -> Choice {
+    Choice::bare("fedavg")
+}
+
+impl Experiment {
+    /// Paths in the file are relative to the file, and paths in overrides to the working folder.
+    pub fn load(file: &Path, overrides: &[Override]) -> Result<Self> {
+        let text = settings::read_text(file)?;
+        let place = || format!("{}{}", file.display(), if overrides.is_empty() { "" } else { " with --set" });
+        let mut experiment = Self::parse(&text, overrides).with_context(place)?;
+        let folder = path::absolute(file)?.parent().map(Path::to_owned).unwrap_or_default();
+        let anchored = |key: &str, path: &Path| -> PathBuf {
+            let base = if overrides.iter().any(|set| set.gives(key)) { Path::new(".") } else { &folder };
+            let path = match (path.strip_prefix("~"), std::env::home_dir()) {
+                (Ok(rest), Some(home)) => home.join(rest),
+                _ => base.join(path),
+            };
+            // Only the folder is made canonical: a link's own name may be what gives its format.
+            let tidy = path.parent().and_then(|folder| folder.canonicalize().ok()).zip(path.file_name());
+            tidy.map_or_else(|| path::absolute(&path).unwrap_or(path.clone()), |(folder, name)| folder.join(name))
+        };
+
+        let Self { data, model, .. } = &mut experiment;
+        data.train = anchored("data.train", &data.train);
+        for (key, held_out) in [("data.test", &mut data.test), ("data.validation", &mut data.validation)] {
+            if let Some(HeldOut::File(path)) = held_out {
+                *path = anchored(key, path);
+            }
+        }
+        let as_folder = anchored("model.name", Path::new(&model.name));
+        if !model.is_built_in()
+            && (as_folder.is_dir() || model.name.starts_with(['.', '~']) || model.name.matches('/').count() > 1)
+        {
+            model.name = as_folder.to_string_lossy().into_owned();
+        }
+        Ok(experiment)
+    }
+
+    pub fn parse(text: &str, overrides: &[Override]) -> Result<Self> {
+        let mut tree = parse_yaml(text)?;
+        ensure!(
+            tree.is_object(),
+            "an experiment needs at least `task`, `data.train` and `model.name`, as `key: value` lines"
+        );
+        overrides::apply(&mut tree, overrides)?;
+        drop_nulls(&mut tree);
+        if let Some(partition) = tree.get_mut("partition").and_then(Value::as_object_mut) {
+            partition.entry("kind").or_insert("iid".into());
+        }
+        let mut experiment: Self = settings::parse(tree)?;
+        experiment.client.resolve(&experiment.model)?;
+        Ok(experiment)
+    }
+
+    /// The settings that have a value, as a tree.
+    pub fn tree(&self) -> Result<Value> {
+        let mut tree = serde_json::to_value(self)?;
+        drop_nulls(&mut tree);
+        Ok(tree)
+    }
+
+    pub fn to_yaml(&self) -> Result<String> {
+        Ok(serde_yaml::to_string(&self.tree()?)?)
+    }
+
+    pub fn evaluates(&self, round: usize) -> bool {
+        self.evaluate_every > 0 && (round.is_multiple_of(self.evaluate_every) || round == self.rounds.get())
+    }
+}
+
+pub(super) fn parse_yaml(text: &str) -> Result<Value> {
+    let mut yaml: serde_yaml::Value = serde_yaml::from_str(text)?;
+    yaml.apply_merge()?;
+    ensure!(is_finite(&yaml), "numbers must be finite");
+    serde_json::to_value(yaml).context("text that starts with a {placeholder} needs quotes around it")
+}
+
+/// JSON has no infinity, and would turn one into "not given".
+fn is_finite(yaml: &serde_yaml::Value) -> bool {
+    let children = yaml
+        .as_mapping()
+        .into_iter()
+        .flat_map(|mapping| mapping.values())
+        .chain(yaml.as_sequence().into_iter().flatten());
+    yaml.as_f64().is_none_or(f64::is_finite) && children.into_iter().all(is_finite)
+}
+
+/// A key with no value is as good as absent.
+fn drop_nulls(tree: &mut Value) {
+    if let Value::Object(entries) = tree {
+        entries.retain(|_, value| !value.is_null());
+        entries.values_mut().for_each(drop_nulls);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const LEAST: &str = "task: classification\ndata: {train: a.csv}\nmodel: {name: org/model}\n";
+
+    fn parse(more: &str, sets: &[&str]) -> Result<Value, String> {
+        let overrides: Vec<Override> = sets.iter().map(|set| set.parse().unwrap()).collect();
+        Experiment::parse(&format!("{LEAST}{more}"), &overrides)
+            .and_then(|experiment| experiment.tree())
+            .map_err(|error| format!("{error:#}"))
+    }
+
+    #[test]
+    fn a_resolved_experiment_reads_back_as_itself() {
+        let tree =
+            parse("partition: dirichlet\nclients_per_round: 10%", &["model.adapter=lora", "data.test=5%"]).unwrap();
+        assert_eq!(tree["partition"], json!({"kind": "dirichlet", "clients": 10, "alpha": 0.5}));
+        assert_eq!(tree["client"]["lr"], 3e-4);
+        assert_eq!(Experiment::parse(&serde_yaml::to_string(&tree).unwrap(), &[]).unwrap().tree().unwrap(), tree);
+    }
+
+    #[test]
+    fn mistakes_name_the_key_and_the_nearest_known_one() {
+        for (more, expected) in [
+            ("round: 3", "unknown key `round`; did you mean `rounds`?"),
+            ("client: {batchsize: 3}", "unknown key `batchsize`; did you mean `batch_size`?"),
+            ("partition: {kind: dirichlet, alfa: 1}", "`partition.alfa`: unknown key `alfa`; did you mean `alpha`?"),
+            ("partition: dirichelt", "`partition`: unknown kind `dirichelt`; did you mean `dirichlet`?"),
+            ("partition: {kind: dirichlet, alpha: 0}", "`partition.alpha`: found 0, expected a number above 0"),
+            ("client: {batch_size: 0}", "`client.batch_size`: found integer `0`, expected a whole number above 0"),
+            ("client: {lr: .nan}", "numbers must be finite"),
+            ("client: {epochs: 1, steps: 2}", "give `epochs` or `steps`, not both"),
+            ("clients_per_round: 0.1", "a percentage such as 10%"),
+            ("rounds: 1\nrounds: 2", "duplicate entry"),
+        ] {
+            let error = parse(more, &[]).unwrap_err();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_new_kind_drops_the_old_kinds_settings_in_any_order() {
+        let file =
+            "partition: {kind: dirichlet, alpha: 0.1, clients: 7}\nclient: {optimizer: {kind: adamw, epsilon: 1}}";
+        for set in ["partition=iid", "partition.kind=iid"] {
+            assert_eq!(parse(file, &[set]).unwrap()["partition"], json!({"kind": "iid", "clients": 7}));
+        }
+        assert_eq!(parse(file, &["partition.kind=dirichlet"]).unwrap()["partition"]["alpha"], 0.1);
+        assert_eq!(parse(file, &["client.optimizer=sgd"]).unwrap()["client"]["optimizer"], "sgd");
+        let tree = parse("partition: iid", &["partition.alpha=2", "partition.kind=dirichlet"]).unwrap();
+        assert_eq!(tree["partition"], json!({"kind": "dirichlet", "clients": 10, "alpha": 2.0}));
+    }
+
+    #[test]
+    fn overrides_reach_keys_that_the_file_leaves_out() {
+        assert_eq!(parse("", &["partition.clients=3"]).unwrap()["partition"], json!({"kind": "iid", "clients": 3}));
+        let client = &parse("client: {epochs: 2}", &["client.steps=5"]).unwrap()["client"];
+        assert_eq!((&client["epochs"], &client["steps"]), (&Value::Null, &json!(5)));
+    }
+}

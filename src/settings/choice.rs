@@ -1,0 +1,106 @@
+//! A choice is written `{kind: NAME, ...its settings}`, or as the bare name.
+//!
+//! An open choice is a [`Choice`] that is looked up in a [`Registry`]. A closed one is an ordinary enum with struct
+//! variants, in a field marked `#[serde(with = "choice")]`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, anyhow};
+use serde::de::{DeserializeOwned, Error as _};
+use serde::ser::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::{Map, Value, json};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Value", into = "Value")]
+pub struct Choice {
+    pub kind: String,
+    pub settings: Map<String, Value>,
+}
+
+impl Choice {
+    pub fn bare(kind: &str) -> Self {
+        Self { kind: kind.to_owned(), settings: Map::new() }
+    }
+}
+
+impl TryFrom<Value> for Choice {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        match value {
+            Value::String(kind) => Ok(Self::bare(&kind)),
+            Value::Object(mut settings) => match settings.shift_remove("kind") {
+                Some(Value::String(kind)) => Ok(Self { kind, settings }),
+                _ => Err("it needs a `kind`, as in {kind: NAME, ...}"),
+            },
+            _ => Err("expected a name, or {kind: NAME, ...}"),
+        }
+    }
+}
+
+impl From<Choice> for Value {
+    fn from(Choice { kind, settings }: Choice) -> Self {
+        if settings.is_empty() {
+            return kind.into();
+        }
+        Self::Object([("kind".to_owned(), kind.into())].into_iter().chain(settings).collect())
+    }
+}
+
+pub fn deserialize<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
+    let Some(Choice { kind, settings }) = Option::deserialize(deserializer)? else {
+        return T::deserialize(Value::Null).map_err(|_| D::Error::custom("expected a name, or {kind: NAME, ...}"));
+    };
+    super::parse(json!({ &kind: settings })).map_err(|error| {
+        // The user wrote no key with the kind's name, so it has no place in the path.
+        D::Error::custom(error.to_string().replacen(&format!("`{kind}."), "`", 1).replacen(
+            &format!("`{kind}`: "),
+            "",
+            1,
+        ))
+    })
+}
+
+pub fn serialize<S: Serializer, T: Serialize>(value: &T, serializer: S) -> Result<S::Ok, S::Error> {
+    let variant: Option<BTreeMap<String, Map<String, Value>>> =
+        serde_json::to_value(value).and_then(serde_json::from_value).map_err(S::Error::custom)?;
+    let choice = variant.and_then(|mut variant| variant.pop_first()).map(|(kind, settings)| Choice { kind, settings });
+    choice.serialize(serializer)
+}
+
+type Build<T> = Box<dyn Fn(&mut Choice) -> Result<Box<T>>>;
+
+/// The kinds that an open choice may name.
+pub struct Registry<T: ?Sized> {
+    kinds: BTreeMap<&'static str, Build<T>>,
+}
+
+impl<T: ?Sized + 'static> Registry<T> {
+    pub fn empty() -> Self {
+        Self { kinds: BTreeMap::new() }
+    }
+
+    /// Adds a kind whose settings are an `S`.
+    pub fn with<S: DeserializeOwned + Serialize + 'static>(
+        mut self,
+        kind: &'static str,
+        build: fn(S) -> Box<T>,
+    ) -> Self {
+        let build = move |choice: &mut Choice| {
+            let settings: S = super::parse(Value::Object(choice.settings.clone()))?;
+            choice.settings = serde_json::from_value(serde_json::to_value(&settings)?)?;
+            Ok(build(settings))
+        };
+        self.kinds.insert(kind, Box::new(build));
+        self
+    }
+
+    /// Builds what `choice` names, and fills in the settings that it left out.
+    pub fn build(&self, choice: &mut Choice) -> Result<Box<T>> {
+        match self.kinds.get(choice.kind.as_str()) {
+            Some(build) => build(choice),
+            None => Err(anyhow!(super::unknown("kind", &choice.kind, &self.kinds.keys().collect::<Vec<_>>()))),
+        }
+    }
+}

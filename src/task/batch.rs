@@ -1,0 +1,82 @@
+//! Examples to tensors, for a whole group at once.
+
+use tch::{Device, Tensor};
+
+use super::example::Example;
+use crate::compute::{Weights, row_key, upload};
+use crate::model::{Geometry, ImageFormat, Packing, Pass, Sequence};
+
+/// An example, as drawn for one step.
+#[derive(Clone, Copy)]
+pub struct Pick<'a> {
+    pub example: &'a Example,
+    /// Decides its dropout masks.
+    pub key: u64,
+}
+
+/// What a model's examples are made into.
+pub enum Collator {
+    Text(Geometry),
+    Images { shape: [i64; 3], scale: Tensor, shift: Tensor },
+}
+
+/// Each client's rows are padded to those of the client with the most.
+pub struct Batch {
+    pub input: Tensor,
+    packing: Option<Packing>,
+    keys: Option<Tensor>,
+}
+
+impl Collator {
+    pub fn for_images(format: &ImageFormat, device: Device) -> Self {
+        let [mean, deviation] = [&format.mean, &format.deviation].map(|values| upload(values, &[-1, 1, 1], device));
+        Self::Images {
+            shape: format.shape.map(|size| size as i64),
+            scale: deviation.reciprocal(),
+            shift: -mean / deviation,
+        }
+    }
+
+    pub fn batch(&self, clients: &[Vec<Pick>], with_dropout: bool, device: Device) -> Batch {
+        let group = clients.len() as i64;
+        let keys = with_dropout.then(|| {
+            let keys =
+                padded(clients, |pick, keys| keys.extend((0..pick.example.rows()).map(|row| row_key(pick.key, row))));
+            upload(&keys, &[group, -1, 1], device)
+        });
+        match self {
+            Self::Text(geometry) => {
+                let sequences: Vec<Vec<&Sequence>> = clients
+                    .iter()
+                    .map(|picks| picks.iter().flat_map(|pick| pick.example.sequences()).collect())
+                    .collect();
+                let packing = Packing::new(&sequences, geometry, device);
+                Batch { input: packing.tokens.shallow_clone(), packing: Some(packing), keys }
+            }
+            Self::Images { shape: [channels, height, width], scale, shift } => {
+                let bytes = padded(clients, |pick, bytes| bytes.extend_from_slice(pick.example.pixels()));
+                let bytes = upload(&bytes, &[group, -1, *channels, *height, *width], device);
+                Batch { input: shift.addcmul(&bytes, scale), packing: None, keys }
+            }
+        }
+    }
+}
+
+impl Batch {
+    pub fn pass<'a>(&'a self, weights: &'a dyn Weights) -> Pass<'a> {
+        Pass { weights, packing: self.packing.as_ref(), keys: self.keys.as_ref().map(Tensor::shallow_clone) }
+    }
+}
+
+/// What `append` writes for each pick, client after client, with zeros to make the clients equally long.
+pub fn padded<T: Clone + Default>(clients: &[Vec<Pick>], append: impl Fn(&Pick, &mut Vec<T>)) -> Vec<T> {
+    let of_client = |picks: &Vec<Pick>| {
+        let mut values = Vec::new();
+        picks.iter().for_each(|pick| append(pick, &mut values));
+        values
+    };
+    let mut parts: Vec<Vec<T>> = clients.iter().map(of_client).collect();
+    let longest = parts.iter().map(Vec::len).max().unwrap_or(0);
+    parts.iter_mut().for_each(|part| part.resize(longest, T::default()));
+    parts.concat()
+}

@@ -1,0 +1,60 @@
+//! Data as a model reads it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::{Classes, Split, Splits};
+use crate::model::{ImageFormat, Sequence};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Dataset {
+    pub examples: Splits<Example>,
+    pub classes: Classes,
+    /// Present if the examples are images.
+    pub images: Option<ImageFormat>,
+}
+
+impl Dataset {
+    /// Each training example's class, if each has just one.
+    pub fn training_classes(&self) -> Option<Vec<u32>> {
+        let only_target = |example: &Example| match example.targets[..] {
+            [class] if !self.classes.names.is_empty() => Some(class),
+            _ => None,
+        };
+        self.examples.get(Split::Train).iter().map(only_target).collect()
+    }
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Example {
+    pub content: Content,
+    /// One for each position that is read, of which there is at least one. An image has one position.
+    pub targets: Vec<u32>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Content {
+    /// One sequence, or several that do not see each other.
+    Text(Vec<Sequence>),
+    Image(#[serde(with = "serde_bytes")] Vec<u8>),
+}
+
+impl Example {
+    pub fn sequences(&self) -> &[Sequence] {
+        match &self.content {
+            Content::Text(sequences) => sequences,
+            Content::Image(_) => &[],
+        }
+    }
+
+    pub fn pixels(&self) -> &[u8] {
+        match &self.content {
+            Content::Text(_) => &[],
+            Content::Image(pixels) => pixels,
+        }
+    }
+
+    /// The rows of activations that it takes, which its cost follows: its tokens, or one for an image.
+    pub fn rows(&self) -> usize {
+        self.sequences().iter().map(|sequence| sequence.tokens.len()).sum::<usize>().max(1)
+    }
+}

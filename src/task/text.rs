@@ -1,0 +1,157 @@
+//! What the text tasks share: the tokenizer, the length limit, and cutting text to it.
+
+use std::cmp::Reverse;
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
+
+use crate::data::{DataSettings, Filled, Remarks, Row, Table};
+use crate::model::{Pretrained, Tokenizer};
+
+/// `data.max_length` if it is not set and the model can read as much.
+const USUAL_LENGTH: usize = 512;
+
+pub const CUT: &str = "rows cut to `data.max_length`";
+
+pub struct Encoder {
+    pub tokenizer: Tokenizer,
+    pub max_length: usize,
+    pub is_causal: bool,
+}
+
+impl Encoder {
+    pub fn new(data: &mut DataSettings, model: Option<&Pretrained>) -> Result<Self> {
+        let model =
+            model.context("`model.name`: the built-in models read images; for text, name a pretrained model")?;
+        let geometry = model.geometry();
+        let max_length = data.max_length.map_or(USUAL_LENGTH.min(geometry.positions), usize::from);
+        let positions = geometry.positions;
+        ensure!(
+            max_length <= positions,
+            "`data.max_length` is {max_length}, but the model reads at most {positions} tokens"
+        );
+        data.max_length = NonZeroUsize::new(max_length);
+        Ok(Self { tokenizer: Tokenizer::load(model)?, max_length, is_causal: geometry.causal })
+    }
+
+    /// One text or a pair. `framed` adds the model's start and separator tokens.
+    pub fn encode(&self, texts: &[Filled], framed: bool) -> Result<Tokens> {
+        let encoding = match texts {
+            [first, second] => self.tokenizer.encode((first.text.as_str(), second.text.as_str()), framed)?,
+            _ => self.tokenizer.encode(texts[0].text.as_str(), framed)?,
+        };
+        let sources = encoding.get_sequence_ids();
+        let token = |index: usize| {
+            let (start, end) = encoding.get_offsets()[index];
+            let field = sources[index].and_then(|source| {
+                let Filled { text, spans } = &texts[source];
+                // A token may start with the template's space and still be the field's.
+                let span = spans.iter().position(|span| {
+                    (span.start..=span.end).contains(&end)
+                        && text
+                            .get(start..span.start)
+                            .is_none_or(|before| before.trim().is_empty() && end > span.start || before.is_empty())
+                })?;
+                Some(source * texts[0].spans.len() + span)
+            });
+            Token {
+                id: encoding.get_ids()[index],
+                field,
+                is_frame: sources[index].is_none(),
+                is_second: encoding.get_type_ids()[index] > 0,
+            }
+        };
+        Ok(Tokens((0..encoding.len()).map(token).collect()))
+    }
+}
+
+struct Token {
+    id: u32,
+    /// The placeholder that it came from, if it is not the template's or the model's own.
+    field: Option<usize>,
+    is_frame: bool,
+    is_second: bool,
+}
+
+/// Tokens that know which of them may be cut.
+pub struct Tokens(Vec<Token>);
+
+impl Tokens {
+    pub fn ids(&self) -> Vec<u32> {
+        self.0.iter().map(|token| token.id).collect()
+    }
+
+    pub fn length(&self) -> usize {
+        self.0.len()
+    }
+
+    /// How many cannot be cut.
+    pub fn fixed(&self) -> usize {
+        self.0.iter().filter(|token| token.field.is_none()).count()
+    }
+
+    pub fn second_segment(&self) -> Option<u32> {
+        self.0.iter().position(|token| token.is_second).map(|start| start as u32)
+    }
+
+    /// Drops what the tokenizer put after the text, for text that goes on.
+    pub fn open_ended(mut self) -> Self {
+        if let Some(last) = self.0.iter().rposition(|token| !token.is_frame) {
+            self.0.truncate(last + 1);
+        }
+        self
+    }
+
+    /// Takes tokens off the end of whichever field is longest, until `limit` are left. Says whether it took any.
+    pub fn cut_to(&mut self, limit: usize) -> Result<bool> {
+        if self.0.len() <= limit {
+            return Ok(false);
+        }
+        ensure!(
+            self.fixed() < limit,
+            "`data.max_length` leaves no room beside the template's {} own tokens; raise it",
+            self.fixed()
+        );
+        let mut lengths = Vec::new();
+        for field in self.0.iter().filter_map(|token| token.field) {
+            lengths.resize(lengths.len().max(field + 1), 0);
+            lengths[field] += 1;
+        }
+        let mut kept: Vec<usize> = lengths.clone();
+        for _ in limit..self.0.len() {
+            // Ties fall as in transformers' `longest_first`.
+            let longest = (0..kept.len()).max_by_key(|&field| (kept[field], Reverse(lengths[field]), Reverse(field)));
+            kept[longest.expect("some tokens may be cut")] -= 1;
+        }
+        self.0.retain(|token| {
+            token.field.is_none_or(|field| kept[field].checked_sub(1).map(|left| kept[field] = left).is_some())
+        });
+        Ok(true)
+    }
+}
+
+/// What became of one row: something or nothing, and what to tell the user of it.
+pub struct Converted<T>(pub Option<T>, pub Option<&'static str>);
+
+impl<T> Converted<T> {
+    pub fn left_out(reason: &'static str) -> Self {
+        Self(None, Some(reason))
+    }
+}
+
+/// Converts the rows on all cores. An error is that of the first bad row.
+pub fn convert<T: Send>(
+    table: &Table,
+    remarks: &mut Remarks,
+    row: impl Fn(&Row) -> Result<Converted<T>> + Send + Sync,
+) -> Result<Vec<T>> {
+    let results: Vec<Result<Converted<T>>> = table.rows.par_iter().map(row).collect();
+    let mut kept = Vec::with_capacity(results.len());
+    for (result, row) in results.into_iter().zip(&table.rows) {
+        let Converted(value, remark) = result.with_context(|| format!("line {}", row.line))?;
+        kept.extend(value);
+        remark.into_iter().for_each(|remark| remarks.add(remark, row.line));
+    }
+    Ok(kept)
+}
