@@ -40,8 +40,6 @@ impl World {
         if launcher::is_bound_by_default() {
             cores::undo_binding();
         }
-        // SAFETY: there is no other thread yet. This keeps Open MPI from burying our message under its own on an abort.
-        unsafe { std::env::set_var("OMPI_MCA_orte_execute_quiet", "1") };
         let (universe, threading) =
             mpi::initialize_with_threading(Threading::Funneled).context("MPI was already started")?;
         let (rank, size) = (universe.world().rank() as usize, universe.world().size() as usize);
@@ -85,7 +83,9 @@ impl World {
         if self.size == 1 {
             return Ok(vec![value]);
         }
-        let (bytes, world) = (postcard::to_stdvec(&value)?, SimpleCommunicator::world());
+        let (mut bytes, world) = (postcard::to_stdvec(&value)?, SimpleCommunicator::world());
+        // An empty vector's address is 1, which Open MPI takes for `MPI_IN_PLACE`.
+        bytes.push(0);
         let (root, length) = (world.process_at_rank(0), i32::try_from(bytes.len())?);
         self.meet();
         if !self.is_root() {

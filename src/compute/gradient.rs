@@ -6,7 +6,7 @@ use std::rc::Rc;
 use tch::{Device, Kind, Tensor};
 
 use super::libtorch;
-use super::matmul::{Write, product_into};
+use super::matmul::{Write, product, product_into};
 
 /// Computes an output from `input` outside autograd, and joins the two through the backward function that `forward`
 /// returns. That function gives the input's gradient if the input needs one, and adds to parameters' [`Gradient`]s.
@@ -20,13 +20,30 @@ where
         static ANCHOR: Tensor = Tensor::zeros([], (Kind::Float, Device::Cpu)).set_requires_grad(true);
     }
     let (output, backward) = forward(input.detach());
+    let backward = |gradient: &Tensor| [backward(gradient)];
     if input.requires_grad() {
-        libtorch::attach_backward(output, input, backward)
+        libtorch::attach_backward(output, [input], backward)
     } else if trains {
-        ANCHOR.with(|anchor| libtorch::attach_backward(output, anchor, backward))
+        ANCHOR.with(|anchor| libtorch::attach_backward(output, [anchor], backward))
     } else {
         output
     }
+}
+
+/// [`product`] within autograd, for factors `[..., m, k]` and `[..., k, n]` that are both activations.
+pub fn multiply(left: &Tensor, right: &Tensor) -> Tensor {
+    let (left_size, right_size) = (left.size(), right.size());
+    let matrices = |tensor: &Tensor| tensor.flatten(0, -3);
+    let (a, b) = (matrices(&left.detach()), matrices(&right.detach()));
+    let output = product(&a, &b).unflatten(0, &left_size[..left_size.len() - 2]);
+    let needs = [left, right].map(Tensor::requires_grad);
+    libtorch::attach_backward(output, [left, right], move |gradient| {
+        let gradient = matrices(gradient);
+        [
+            needs[0].then(|| product(&gradient, &b.transpose(1, 2)).view(&left_size[..])),
+            needs[1].then(|| product(&a.transpose(1, 2), &gradient).view(&right_size[..])),
+        ]
+    })
 }
 
 /// One parameter's slice of the flat gradient, `[clients, ...]`.

@@ -14,13 +14,7 @@ use super::libtorch;
 pub fn prepare_process(threads: usize) {
     tch::set_num_threads(threads as i32);
     libtorch::forbid_tf32();
-    // glibc would hand each large tensor back to the kernel, and fault its pages in again at every step.
-    #[cfg(target_env = "gnu")]
-    // SAFETY: these only tune the allocator.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_MAX, 0);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
-    }
+    libtorch::keep_freed_memory();
 }
 
 /// Copies `values` to the device without waiting for the work that is queued there.

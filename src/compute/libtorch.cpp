@@ -4,6 +4,7 @@
 #include <ATen/ATen.h>
 #include <ATen/TensorIterator.h>
 #include <c10/core/AutogradState.h>
+#include <c10/core/CPUAllocator.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <cstring>
@@ -29,14 +30,15 @@ char* guarded(Call call) {
 // A backward function written in Rust, and the output that it belongs to.
 struct Closure : torch::CustomClassHolder {
   void* state;
-  void (*call)(void* state, const Tensor* gradient, Tensor* input_gradient);
+  void (*call)(void* state, const Tensor* gradient, Tensor* const* input_gradients);
   void (*drop)(void* state);
   Tensor output;
+  size_t inputs;
   ~Closure() override { drop(state); }
 };
 
 struct RustFunction : torch::autograd::Function<RustFunction> {
-  static Tensor forward(AutogradContext* context, const Tensor&, c10::intrusive_ptr<Closure> closure) {
+  static Tensor forward(AutogradContext* context, at::TensorList, c10::intrusive_ptr<Closure> closure) {
     context->saved_data["closure"] = c10::IValue::make_capsule(closure);
     return std::move(closure->output);
   }
@@ -44,25 +46,43 @@ struct RustFunction : torch::autograd::Function<RustFunction> {
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     auto capsule = context->saved_data["closure"].toCapsule();
     auto closure = static_cast<Closure*>(capsule.get());
-    Tensor input_gradient;
-    closure->call(closure->state, &gradients[0], &input_gradient);
-    return {input_gradient, Tensor()};
+    variable_list input_gradients(closure->inputs + 1);
+    std::vector<Tensor*> places;
+    for (auto& input_gradient : input_gradients) places.push_back(&input_gradient);
+    closure->call(closure->state, &gradients[0], places.data());
+    return input_gradients;
   }
+};
+
+struct RustAllocator : c10::Allocator {
+  void* (*take)(size_t bytes);
+  c10::DeleterFnPtr release;
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* memory = take(bytes);
+    TORCH_CHECK(memory, "out of memory: cannot allocate ", bytes, " bytes");
+    return {memory, memory, release, at::kCPU};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 };
 
 }  // namespace
 
 extern "C" {
 
-char* fedmpi_attach_backward(Tensor* output, const Tensor* input, void* state,
-                             void (*call)(void*, const Tensor*, Tensor*), void (*drop)(void*)) {
+char* fedmpi_attach_backward(Tensor* output, const Tensor* const* inputs, size_t count, void* state,
+                             void (*call)(void*, const Tensor*, Tensor* const*), void (*drop)(void*)) {
   return guarded([&] {
     auto closure = c10::make_intrusive<Closure>();
     closure->state = state;
     closure->call = call;
     closure->drop = drop;
     closure->output = output->detach();
-    *output = RustFunction::apply(*input, closure);
+    closure->inputs = count;
+    variable_list tensors;
+    for (size_t i = 0; i < count; i++) tensors.push_back(*inputs[i]);
+    *output = RustFunction::apply(at::TensorList(tensors), closure);
   });
 }
 
@@ -102,6 +122,13 @@ char* fedmpi_parallel_for(int64_t count, const void* state, void (*call)(const v
     };
     at::TensorIteratorConfig().add_const_input(indices).build().for_each(each, 1);
   });
+}
+
+void fedmpi_set_allocator(void* (*take)(size_t), void (*release)(void*)) {
+  auto allocator = new RustAllocator;
+  allocator->take = take;
+  allocator->release = release;
+  c10::SetCPUAllocator(allocator);
 }
 
 char* fedmpi_pin(Tensor* tensor) {

@@ -12,9 +12,10 @@ type Error = *mut c_char;
 unsafe extern "C" {
     fn fedmpi_attach_backward(
         output: *mut C_tensor,
-        input: Handle,
+        inputs: *const Handle,
+        count: usize,
         state: *mut c_void,
-        call: unsafe extern "C" fn(*mut c_void, *mut C_tensor, *mut C_tensor),
+        call: unsafe extern "C" fn(*mut c_void, *mut C_tensor, *const *mut C_tensor),
         drop: unsafe extern "C" fn(*mut c_void),
     ) -> Error;
     fn fedmpi_assign(target: *mut C_tensor, source: Handle);
@@ -34,6 +35,7 @@ unsafe extern "C" {
         epsilon: f64,
     ) -> Error;
     fn fedmpi_parallel_for(count: i64, state: *const c_void, call: unsafe extern "C" fn(*const c_void, i64)) -> Error;
+    fn fedmpi_set_allocator(take: extern "C" fn(usize) -> *mut c_void, release: unsafe extern "C" fn(*mut c_void));
     fn fedmpi_pin(tensor: *mut C_tensor) -> Error;
     fn fedmpi_forbid_tf32() -> Error;
 }
@@ -47,21 +49,21 @@ fn check(error: Error) {
     }
 }
 
-/// Makes `output` a function of `input` for autograd. `backward` maps the output's gradient to the input's.
-pub fn attach_backward<F>(mut output: Tensor, input: &Tensor, backward: F) -> Tensor
+/// Makes `output` a function of `inputs` for autograd. `backward` maps the output's gradient to theirs.
+pub fn attach_backward<const N: usize, F>(mut output: Tensor, inputs: [&Tensor; N], backward: F) -> Tensor
 where
-    F: FnOnce(&Tensor) -> Option<Tensor> + 'static,
+    F: FnOnce(&Tensor) -> [Option<Tensor>; N] + 'static,
 {
-    unsafe extern "C" fn call<F: FnOnce(&Tensor) -> Option<Tensor>>(
+    unsafe extern "C" fn call<const N: usize, F: FnOnce(&Tensor) -> [Option<Tensor>; N]>(
         state: *mut c_void,
         gradient: *mut C_tensor,
-        result: *mut C_tensor,
+        results: *const *mut C_tensor,
     ) {
-        // SAFETY: `state` is the box made below, and both tensors outlive this call.
+        // SAFETY: `state` is the box made below, there is a result for each input, and all outlive this call.
         unsafe {
             let backward = (*state.cast::<Option<F>>()).take().expect("a graph is walked backward once");
-            if let Some(input_gradient) = backward(&Tensor::clone_from_ptr(gradient)) {
-                fedmpi_assign(result, input_gradient.as_ptr());
+            for (index, input_gradient) in backward(&Tensor::clone_from_ptr(gradient)).iter().enumerate() {
+                input_gradient.iter().for_each(|tensor| fedmpi_assign(*results.add(index), tensor.as_ptr()));
             }
         }
     }
@@ -70,8 +72,11 @@ where
         drop(unsafe { Box::from_raw(state.cast::<Option<F>>()) });
     }
     let state = Box::into_raw(Box::new(Some(backward))).cast();
+    let inputs = inputs.map(Tensor::as_ptr);
     // SAFETY: the handles are live, and the callbacks match the type behind `state`.
-    check(unsafe { fedmpi_attach_backward(output.as_mut_ptr(), input.as_ptr(), state, call::<F>, release::<F>) });
+    check(unsafe {
+        fedmpi_attach_backward(output.as_mut_ptr(), inputs.as_ptr(), N, state, call::<N, F>, release::<F>)
+    });
     output
 }
 
@@ -103,6 +108,20 @@ pub fn parallel_for<F: Fn(usize) + Sync>(count: usize, job: F) {
         unsafe { (*job.cast::<F>())(index as usize) }
     }
     check(unsafe { fedmpi_parallel_for(count as i64, ptr::from_ref(&job).cast(), call::<F>) });
+}
+
+/// Gives CPU tensors their memory from mimalloc, which keeps what was freed and uses huge pages. glibc's allocator
+/// returns large blocks to the kernel, and faulting them in again at every step can take a quarter of the time.
+pub fn keep_freed_memory() {
+    extern "C" fn take(bytes: usize) -> *mut c_void {
+        const ALIGNMENT: usize = 64;
+        unsafe { libmimalloc_sys::mi_malloc_aligned(bytes, ALIGNMENT) }
+    }
+    // SAFETY: each tensor remembers how to free its own memory, so those that already exist are unharmed.
+    unsafe {
+        libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, -1);
+        fedmpi_set_allocator(take, libmimalloc_sys::mi_free);
+    }
 }
 
 /// A copy in page-locked memory. tch's own form passes an argument that libtorch warns about.

@@ -15,7 +15,7 @@ mod weights;
 
 pub use dropout::{Dropout, row_key};
 pub use gpus::{Gpus, prove_usable};
-pub use gradient::{Gradient, differentiable};
+pub use gradient::{Gradient, differentiable, multiply};
 pub use host::{all_finite, download, host_values, map_file, prepare_process, upload};
 pub use layout::{Layout, Param, Spec};
 pub use libtorch::{add_scaled, backward};

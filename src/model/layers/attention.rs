@@ -1,12 +1,15 @@
 //! The one attention that all architectures share.
 
-use tch::Tensor;
+use tch::{Device, Tensor};
 
 use super::Linear;
 use super::buckets::{Bucket, Sight};
-use crate::compute::Dropout;
+use crate::compute::{Dropout, multiply};
 use crate::model::packing::Queries;
 use crate::model::{Pass, Stage};
+
+/// On a CPU, plain products beat the fused kernel until the weights of all pairs take too much memory.
+const LONGEST_UNFUSED: i64 = 512;
 
 pub enum Projections {
     /// Query, key and value. Keys and values may have fewer heads.
@@ -62,20 +65,16 @@ fn attend([query, key, value]: [&Tensor; 3], bucket: &Bucket, dropout: Option<(&
         1 => x.shallow_clone(),
         sharing => x.unsqueeze(2).expand([-1, -1, sharing, -1, -1], false).flatten(1, 2),
     });
-    let Some((dropout, row_keys)) = dropout else {
+    // The fused kernels would draw their dropout masks from libtorch's global generator.
+    if dropout.is_none() && (query.device() != Device::Cpu || bucket.keys > LONGEST_UNFUSED) {
         let mask = (bucket.shape == Sight::Other).then(|| bucket.mask());
-        return Tensor::scaled_dot_product_attention(
-            query,
-            &key,
-            &value,
-            mask,
-            0.0,
-            bucket.shape == Sight::Triangle,
-            None,
-            false,
-        );
-    };
-    // The fused kernels would draw their masks from libtorch's global generator.
-    let scores = query.matmul(&key.transpose(2, 3)) * (head_width as f64).powf(-0.5) + bucket.mask();
-    dropout.attention(&scores.softmax(-1, None), row_keys).matmul(&value)
+        let is_causal = bucket.shape == Sight::Triangle;
+        return Tensor::scaled_dot_product_attention(query, &key, &value, mask, 0.0, is_causal, None, false);
+    }
+    let scores = multiply(&(query * (head_width as f64).powf(-0.5)), &key.transpose(2, 3));
+    let weights = if bucket.shape == Sight::Everything { scores } else { scores + bucket.mask() }.softmax(-1, None);
+    match dropout {
+        Some((dropout, row_keys)) => multiply(&dropout.attention(&weights, row_keys), &value),
+        None => multiply(&weights, &value),
+    }
 }
