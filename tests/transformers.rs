@@ -82,7 +82,10 @@ fn check(folder: &Path) {
     let replicas = Replicas::new(&model.layout, &frozen, &values, 3, None);
     let (active, scale) = (replicas.first(3), 1.0 / scores.size()[0] as f32);
     let group = vec![picks(&[2]), picks(&[0, 1, 2]), picks(&[1, 1, 0, 1])];
-    Learner::new(&*trainer, &model, &dataset, Device::Cpu).learn(group, &active, &[scale; 3]);
+    let mut learner = Learner::new(&*trainer, &model, &dataset, Device::Cpu);
+    // The loss is then taken in pieces for tokens, and whole for classes of texts.
+    learner.most_scores = 100;
+    learner.learn(group, &active, &[scale; 3]);
     let gradients = named(&active.finish_step().1.get(1));
     assert_eq!(gradients.len(), file.names().iter().filter(|name| name.starts_with("gradient.")).count());
     let gap_of = |(name, found): &(String, Tensor)| {

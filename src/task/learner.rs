@@ -7,7 +7,6 @@ use super::{Dataset, Tally, Trainer};
 use crate::compute::{Weights, backward, download, upload};
 use crate::model::{Model, Stage};
 
-/// The most scores that exist at once. A vocabulary's scores for every token would dwarf the rest of a pass.
 const SCORES_ON_CPU: usize = 1 << 23;
 const SCORES_ON_GPU: usize = 1 << 28;
 
@@ -17,6 +16,8 @@ pub struct Learner<'a> {
     pub model: &'a Model,
     pub dataset: &'a Dataset,
     pub device: Device,
+    /// The most scores that exist at once. A vocabulary's scores for every token would dwarf the rest of a pass.
+    pub most_scores: usize,
     collator: Collator,
 }
 
@@ -33,7 +34,8 @@ impl<'a> Learner<'a> {
             Some(format) => Collator::for_images(format, device),
             None => Collator::Text(model.geometry.clone().expect("a model without images reads text")),
         };
-        Self { trainer, model, dataset, device, collator }
+        let most_scores = if device == Device::Cpu { SCORES_ON_CPU } else { SCORES_ON_GPU };
+        Self { trainer, model, dataset, device, most_scores, collator }
     }
 
     /// Scores each client's examples, with dropout off.
@@ -67,9 +69,8 @@ impl<'a> Learner<'a> {
         let pass = batch.pass(weights);
         let features = self.model.body.forward(&batch.input, &pass);
 
-        let most_scores = if self.device == Device::Cpu { SCORES_ON_CPU } else { SCORES_ON_GPU };
         let positions = targets.size()[1];
-        let pieces = (targets.numel() * outputs).div_ceil(most_scores);
+        let pieces = (targets.numel() * outputs).div_ceil(self.most_scores);
         let piece_length = (positions as usize).div_ceil(pieces);
         let head_pass = pass.at_read_rows();
         let score = |features: &Tensor, start: i64| {

@@ -1,0 +1,198 @@
+//! Runs the binary in a scratch folder, alone or under `mpirun`.
+#![allow(dead_code, reason = "each test program uses a part")]
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use safetensors::SafeTensors;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_fedmpi");
+
+const ENVIRONMENT: [(&str, &str); 7] = [
+    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+    ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
+    ("OMPI_MCA_btl", "self,vader"),
+    ("HF_HUB_OFFLINE", "1"),
+    ("CUDA_VISIBLE_DEVICES", ""),
+];
+
+pub fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+pub fn fixture(model: &str) -> PathBuf {
+    in_repository("tests/fixtures/models").join(model)
+}
+
+/// Two short rounds of a tiny model with dropout, on the sample's requests.
+pub fn text_experiment(task: &str, model: &str, fields: Value) -> Value {
+    let mut data = json!({"train": in_repository("experiments/sample/requests.jsonl"), "test": "15%", "limit": 75});
+    data.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    json!({
+        "task": task, "rounds": 2, "data": data, "partition": {"clients": 6}, "clients_per_round": 5,
+        "model": {"name": fixture(model), "dropout": 0.1},
+        "client": {"optimizer": "sgd", "lr": 0.05, "batch_size": 4},
+    })
+}
+
+pub struct Scratch(TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
+    }
+
+    /// Two short rounds on uneven clients, over noisy IDX images whose class is the quarter that is bright.
+    pub fn image_experiment(&self, model: &str) -> Value {
+        let header = |sizes: &[u32]| sizes.iter().flat_map(|size| size.to_be_bytes()).collect::<Vec<u8>>();
+        let pixel = |index: u32| {
+            (index.wrapping_mul(2_654_435_761) >> 25) as u8 + 100 * u8::from(index % 64 / 16 == index / 64 % 4)
+        };
+        self.write("labels-idx1-ubyte", [header(&[0x801, 120]), (0..120).map(|image| image % 4).collect()].concat());
+        let train =
+            self.write("images-idx3-ubyte", [header(&[0x803, 120, 8, 8]), (0..120 * 64).map(pixel).collect()].concat());
+        json!({
+            "task": "classification", "rounds": 2, "data": {"train": train, "test": "25%"}, "model": {"name": model},
+            "partition": {"kind": "dirichlet", "clients": 6}, "clients_per_round": 5, "client": {"batch_size": 4},
+        })
+    }
+
+    /// The binary with these arguments. With one rank there is no launcher.
+    pub fn command(&self, ranks: usize, arguments: &[&str]) -> Command {
+        let mut command = Command::new(if ranks > 1 { "mpirun" } else { BINARY });
+        if ranks > 1 {
+            command.args(["-n", &ranks.to_string(), BINARY]);
+        }
+        command.args(arguments).envs(ENVIRONMENT).current_dir(self.0.path()).stdin(Stdio::null());
+        command
+    }
+
+    /// `fedmpi run` into the folder `output`, with an override for each of `sets`.
+    pub fn run_command(&self, output: &str, experiment: &Value, ranks: usize, sets: &[&str]) -> Command {
+        self.write("experiment.yaml", experiment.to_string());
+        let mut command = self.command(ranks, &["run", "experiment.yaml", "--output", output]);
+        command.args(sets.iter().flat_map(|set| ["--set", set]));
+        command
+    }
+
+    /// A run in a new folder, which must succeed.
+    pub fn run(&self, experiment: &Value, ranks: usize, sets: &[&str]) -> Run {
+        let name = (0..).map(|number| format!("run{number}")).find(|name| !self.path(name).exists()).unwrap();
+        self.finish(&name, self.run_command(&name, experiment, ranks, sets))
+    }
+
+    pub fn finish(&self, output: &str, mut command: Command) -> Run {
+        let result = command.output().unwrap();
+        assert!(result.status.success(), "{}", said(&result));
+        Run { folder: self.path(output), said: said(&result) }
+    }
+
+    /// The message of a run that must fail before it writes anything.
+    pub fn refusal(&self, experiment: &Value, ranks: usize, sets: &[&str]) -> String {
+        let message = only_error(self.run_command("refused", experiment, ranks, sets));
+        assert!(!self.path("refused").exists(), "{message}");
+        message
+    }
+}
+
+pub fn said(output: &Output) -> String {
+    [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes)).concat()
+}
+
+/// The message of a command that must fail with just one.
+pub fn only_error(mut command: Command) -> String {
+    let output = command.output().unwrap();
+    let text = said(&output);
+    let errors: Vec<&str> = text.lines().filter(|line| line.starts_with("error: ")).collect();
+    assert!(
+        output.status.code() == Some(1) && errors.len() == 1 && !text.contains("fault in fedmpi"),
+        "{}: {text}",
+        output.status
+    );
+    errors[0].to_owned()
+}
+
+#[track_caller]
+pub fn assert_says(text: &str, expected: &str) {
+    assert!(text.contains(expected), "expected {expected:?} in: {text}");
+}
+
+pub struct Run {
+    pub folder: PathBuf,
+    pub said: String,
+}
+
+impl Run {
+    pub fn text(&self, file: &str) -> String {
+        fs::read_to_string(self.folder.join(file)).unwrap()
+    }
+
+    /// Without the times.
+    pub fn metrics(&self) -> Vec<Value> {
+        let untimed = |line: &str| {
+            let mut record: Value = serde_json::from_str(line).unwrap();
+            record.as_object_mut().unwrap().shift_remove("seconds").unwrap();
+            record
+        };
+        self.text("metrics.jsonl").lines().map(untimed).collect()
+    }
+
+    pub fn last(&self, metric: &str) -> f64 {
+        self.metrics().last().unwrap()[metric].as_f64().unwrap_or_else(|| panic!("no {metric}"))
+    }
+
+    pub fn model_bytes(&self) -> Vec<u8> {
+        let read = |name: &str| fs::read(self.folder.join("model").join(name));
+        read("model.safetensors").or_else(|_| read("adapter_model.safetensors")).unwrap()
+    }
+
+    pub fn weights(&self) -> BTreeMap<String, Vec<f32>> {
+        let bytes = self.model_bytes();
+        let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+        tensors
+            .into_iter()
+            .map(|(name, view)| (name, view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()))
+            .collect()
+    }
+
+    /// The largest difference between two runs' weights.
+    pub fn distance(&self, other: &Self) -> f32 {
+        let (ours, theirs) = (self.weights(), other.weights());
+        assert!(ours.keys().eq(theirs.keys()));
+        ours.values()
+            .flatten()
+            .zip(theirs.values().flatten())
+            .map(|(a, b)| (a - b).abs())
+            .max_by(f32::total_cmp)
+            .unwrap()
+    }
+
+    #[track_caller]
+    pub fn assert_agrees_with(&self, other: &Self) {
+        assert!(self.distance(other) < 1e-5, "the weights differ by {}", self.distance(other));
+        assert!((self.last("test_loss") - other.last("test_loss")).abs() < 1e-5);
+    }
+
+    #[track_caller]
+    pub fn assert_identical_to(&self, other: &Self) {
+        assert_eq!(self.metrics(), other.metrics());
+        assert!(self.model_bytes() == other.model_bytes(), "the weights differ by {}", self.distance(other));
+    }
+}

@@ -1,0 +1,57 @@
+//! The built-in models' grouped layers against the same networks in plain libtorch.
+
+use fedmpi::compute::{Replicas, Seed, backward};
+use fedmpi::model::{Head, ImageFormat, Model, ModelSettings, Pass, Source, Stage};
+use tch::{Device, Tensor};
+
+fn check(name: &str, plain: fn(&Tensor, &[Tensor]) -> Tensor) {
+    let settings: ModelSettings = serde_json::from_value(serde_json::json!({"name": name})).unwrap();
+    let format = ImageFormat { shape: [3, 9, 12], mean: vec![], deviation: vec![] };
+    let model = Model::new(&settings, &Source::BuiltIn, Head::Example(vec![String::new(); 5]), Some(&format)).unwrap();
+    let (start, frozen) = (model.starting_values(Seed(0)).unwrap(), model.frozen_weights(Device::Cpu).unwrap());
+    let replicas = Replicas::new(&model.layout, &frozen, &start, 3, None);
+    tch::manual_seed(0);
+    replicas.values().shallow_clone().copy_(&(replicas.values() + replicas.values().randn_like() * 0.02));
+
+    let (active, images) = (replicas.first(3), Tensor::randn([3, 4, 3, 9, 12], tch::kind::FLOAT_CPU));
+    let pass = Pass { weights: &active, packing: None, keys: None };
+    let scores = model.head.forward(&model.body.forward(&images, &pass), &pass);
+    let score_gradient = scores.randn_like();
+    backward(&scores, &score_gradient);
+    let (values, gradients) = active.finish_step();
+    for client in 0..3 {
+        let own = |flat: &Tensor| {
+            Vec::from_iter(model.layout.views(flat, None).into_iter().flatten().map(|view| view.get(client).copy()))
+        };
+        let weights = Vec::from_iter(own(values).iter().map(|weight| weight.set_requires_grad(true)));
+        let expected = plain(&images.get(client), &weights);
+        assert!(scores.get(client).allclose(&expected, 1e-4, 1e-5, false));
+        backward(&expected, &score_gradient.get(client));
+        assert!(own(gradients).iter().zip(&weights).all(|(found, weight)| found.allclose(
+            &weight.grad(),
+            1e-4,
+            1e-5,
+            false
+        )));
+    }
+}
+
+#[test]
+fn mlp_matches() {
+    check("mlp", |x, w| {
+        x.flatten(1, 3).linear(&w[0], Some(&w[1])).relu().linear(&w[2], Some(&w[3])).relu().linear(&w[4], Some(&w[5]))
+    });
+}
+
+#[test]
+fn cnn_matches() {
+    check("cnn", |x, w| {
+        let x = x
+            .conv2d(&w[0], Some(&w[1]), 1, 0, 1, 1)
+            .relu()
+            .conv2d(&w[2], Some(&w[3]), 1, 0, 1, 1)
+            .relu()
+            .max_pool2d_default(2);
+        x.flatten(1, 3).linear(&w[4], Some(&w[5])).relu().linear(&w[6], Some(&w[7]))
+    });
+}
