@@ -41,6 +41,24 @@ fn the_shipped_host_files_fit_their_mappings() {
 }
 
 #[test]
+fn a_host_file_is_written_and_checked() {
+    let scratch = Scratch::new();
+    scratch.write("gpu_mapping.yaml", "mapping_default: {b: [2, 1], idle: [0], a: [0, 1]}\nlabels: {Tesla V100: [1]}");
+    scratch.finish("", scratch.command(1, &["topology", "--write-hostfile", "hosts", "--hostfile-format", "mpich"]));
+    assert_eq!(fs::read_to_string(scratch.path("hosts")).unwrap(), "b:3\na:1\n");
+    assert_says(
+        &scratch.finish("", scratch.command(1, &["topology", "--check-hostfile", "hosts"])).said,
+        "hosts fits the mapping",
+    );
+    scratch.write("hosts", "b slots=2\r\na slots=1");
+    assert_says(&only_error(scratch.command(1, &["topology", "--check-hostfile", "hosts"])), "hosts: it has 3 slots");
+    assert_says(
+        &only_error(scratch.command(1, &["topology", "--gpu-mapping-key", "labels", "--write-hostfile", "hosts"])),
+        "only a label",
+    );
+}
+
+#[test]
 fn a_mapping_is_checked_before_any_data_is_read() {
     let scratch = Scratch::new();
     scratch.write("gpu_mapping.yaml", "\u{feff}three:\r\n  host1: [2, 1]\r\n");

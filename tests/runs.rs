@@ -124,7 +124,7 @@ fn the_shipped_experiments_learn_with_tiny_models_in_place_of_their_own() {
             stand_in
                 .iter()
                 .map(String::as_str)
-                .chain(["rounds=4", "evaluate_every=1", "clients_per_round=all"])
+                .chain(["rounds=4", "evaluate_every=1", "clients_per_round=all", "model.dropout=0"])
                 .flat_map(|set| ["--set", set]),
         );
         let run = scratch.finish(&name, command);

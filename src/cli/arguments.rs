@@ -1,13 +1,14 @@
 //! The command line.
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
-use crate::cluster::{DeviceChoice, Mapping, Request};
-use crate::run::Override;
+use crate::cluster::{DeviceChoice, HostfileFormat, Mapping, Request};
+use crate::run::{Job, Override, Registries};
 
 /// A federated-learning simulator for HPC clusters
 #[derive(Parser)]
@@ -25,20 +26,28 @@ pub enum Command {
   mpirun -n 5 fedmpi run experiments/demo.yaml --set client.lr=1e-4 --output runs/slower
   mpirun -n 3 fedmpi run experiments/demo.yaml --gpu-mapping-file gpu_mapping/workstation.yaml --gpu-mapping-key two_gpus")]
     Run(RunArguments),
-    /// Print each rank's host and device under a GPU mapping, without starting MPI
-    Topology(MappingArguments),
+    /// Check an experiment and fetch its model, with no GPU and no MPI launch
+    Check(CheckArguments),
+    /// Print each rank's host and device under a GPU mapping, and write or check its host file
+    Topology(TopologyArguments),
+}
+
+#[derive(Args)]
+pub struct JobArguments {
+    /// The experiment's YAML file
+    experiment: PathBuf,
+    /// The run folder [default: runs/ and the experiment's name]
+    #[arg(long, short, value_name = "DIR")]
+    output: Option<PathBuf>,
+    /// Override a key of the experiment with a YAML value; may be repeated
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    overrides: Vec<Override>,
 }
 
 #[derive(Args)]
 pub struct RunArguments {
-    /// The experiment's YAML file
-    pub experiment: PathBuf,
-    /// The run folder [default: runs/ and the experiment's name]
-    #[arg(long, short, value_name = "DIR")]
-    pub output: Option<PathBuf>,
-    /// Override a key of the experiment with a YAML value; may be repeated
-    #[arg(long = "set", value_name = "KEY=VALUE")]
-    pub overrides: Vec<Override>,
+    #[command(flatten)]
+    pub job: JobArguments,
     /// Where workers train
     #[arg(long, value_enum, default_value_t)]
     pub device: DeviceChoice,
@@ -47,6 +56,38 @@ pub struct RunArguments {
     /// Without a mapping: put rank j on GPU (j - 1) modulo this, as FedML does
     #[arg(long, alias = "gpu_num_per_server", value_name = "COUNT")]
     gpu_num_per_server: Option<NonZeroUsize>,
+    /// Save and exit with status 75 shortly before this much time has passed: minutes, M:S, H:M:S or D-H:M:S
+    #[arg(long, value_name = "TIME", value_parser = super::duration::parse)]
+    pub time_limit: Option<Duration>,
+    /// End the job when a rank gives no sign of life for this long; a busy rank does give them
+    #[arg(long, value_name = "SECONDS", default_value = "60")]
+    pub silence_limit: NonZeroU64,
+}
+
+#[derive(Args)]
+pub struct CheckArguments {
+    #[command(flatten)]
+    pub job: JobArguments,
+    #[command(flatten)]
+    pub mapping: MappingArguments,
+    /// The number of ranks that the job will have [default: the mapping's]
+    #[arg(long, short = 'n', value_name = "COUNT")]
+    pub ranks: Option<NonZeroUsize>,
+}
+
+#[derive(Args)]
+pub struct TopologyArguments {
+    #[command(flatten)]
+    pub mapping: MappingArguments,
+    /// Write the MPI host file that fits the mapping
+    #[arg(long, value_name = "FILE")]
+    pub write_hostfile: Option<PathBuf>,
+    /// The MPI to write it for
+    #[arg(long, value_enum, default_value_t, value_name = "MPI", requires = "write_hostfile")]
+    pub hostfile_format: HostfileFormat,
+    /// Check that an MPI host file fits the mapping
+    #[arg(long, value_name = "FILE")]
+    pub check_hostfile: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -59,17 +100,31 @@ pub struct MappingArguments {
     gpu_mapping_key: Option<String>,
 }
 
+impl JobArguments {
+    pub fn job<'a>(&'a self, registries: &'a Registries) -> Job<'a> {
+        let usual_output = || Path::new("runs").join(self.experiment.file_stem().unwrap_or_default());
+        Job {
+            file: &self.experiment,
+            overrides: &self.overrides,
+            output: self.output.clone().unwrap_or_else(usual_output),
+            registries,
+        }
+    }
+}
+
 impl RunArguments {
     /// FedML's scripts often pass both a mapping and a count, and the mapping wins.
     pub fn request(&self) -> Result<Request> {
-        if self.mapping.gpu_mapping_file.is_some() || self.mapping.gpu_mapping_key.is_some() {
-            return self.mapping.read().map(Request::Mapping);
-        }
-        Ok(self.gpu_num_per_server.map_or(Request::Dealt, Request::PerServer))
+        let mapping = self.mapping.read_if_given()?.map(Request::Mapping);
+        Ok(mapping.or(self.gpu_num_per_server.map(Request::PerServer)).unwrap_or(Request::Dealt))
     }
 }
 
 impl MappingArguments {
+    pub fn read_if_given(&self) -> Result<Option<Mapping>> {
+        (self.gpu_mapping_file.is_some() || self.gpu_mapping_key.is_some()).then(|| self.read()).transpose()
+    }
+
     pub fn read(&self) -> Result<Mapping> {
         let file = self.gpu_mapping_file.as_deref().unwrap_or(Path::new("gpu_mapping.yaml"));
         Mapping::read(file, self.gpu_mapping_key.as_deref().unwrap_or("mapping_default"))

@@ -1,20 +1,22 @@
 //! Arguments in, text and progress out.
 
 mod arguments;
+mod duration;
+mod overview;
 mod progress;
 
 use std::io::Write;
-use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
 use log::{Level, LevelFilter};
 
-use self::arguments::{Arguments, Command, MappingArguments, RunArguments};
+use self::arguments::{Arguments, CheckArguments, Command, RunArguments, TopologyArguments};
 use self::progress::Progress;
 use crate::cluster::{self, Placement, Slot, World};
-use crate::run::{Job, Registries};
+use crate::run::Registries;
 
 /// The whole program, over these tasks and algorithms.
 pub fn main(registries: &Registries) -> ExitCode {
@@ -24,9 +26,10 @@ pub fn main(registries: &Registries) -> ExitCode {
     match command {
         Command::Run(arguments) => {
             // The world outlives any error, since dropping it would wait for the other ranks.
-            let world = or_fail(World::join());
+            let world = or_fail(World::join(Duration::from_secs(arguments.silence_limit.get())));
             or_fail(run(&world, &arguments, registries));
         }
+        Command::Check(arguments) => or_fail(check(&arguments, registries)),
         Command::Topology(arguments) => or_fail(topology(&arguments)),
     }
     ExitCode::SUCCESS
@@ -41,16 +44,36 @@ fn run(world: &World, arguments: &RunArguments, registries: &Registries) -> Resu
     if world.is_root() {
         say(&placement);
     }
-    let usual_output = || Path::new("runs").join(arguments.experiment.file_stem().unwrap_or_default());
-    let output = arguments.output.clone().unwrap_or_else(usual_output);
-    let job = Job { file: &arguments.experiment, overrides: &arguments.overrides, output, registries };
-    job.run(world, placement.seat(world.rank()), &mut Progress::default())
+    let (job, seat) = (arguments.job.job(registries), placement.seat(world.rank()));
+    job.run(world, seat, arguments.time_limit, &mut Progress::default())
 }
 
-fn topology(arguments: &MappingArguments) -> Result<()> {
-    let slots = arguments.read()?.slots;
-    let width = slots.iter().map(|slot| slot.host.chars().count()).max().unwrap_or(0);
-    for (rank, Slot { host, gpu }) in slots.iter().enumerate() {
+fn check(arguments: &CheckArguments, registries: &Registries) -> Result<()> {
+    let mapping = arguments.mapping.read_if_given()?;
+    let ranks = arguments.ranks.map(usize::from).or(mapping.as_ref().map(|mapping| mapping.slots.len()));
+    if let Some((mapping, ranks)) = mapping.as_ref().zip(ranks) {
+        mapping.check_size(ranks)?;
+        say(format_args!("mapping:  {} places {ranks} ranks", mapping.origin));
+    }
+    let overview = arguments.job.job(registries).check(ranks)?;
+    overview::show(&overview);
+    overview::show_costs(&overview);
+    say("ready: the experiment, its data and its model are sound, and the job needs no network");
+    Ok(())
+}
+
+fn topology(arguments: &TopologyArguments) -> Result<()> {
+    let mapping = arguments.mapping.read()?;
+    if let Some(file) = &arguments.check_hostfile {
+        mapping.check_hostfile(file)?;
+        log::info!("{} fits the mapping", file.display());
+    }
+    if let Some(file) = &arguments.write_hostfile {
+        std::fs::write(file, mapping.hostfile(arguments.hostfile_format)?)
+            .with_context(|| format!("cannot write {}", file.display()))?;
+    }
+    let width = mapping.slots.iter().map(|slot| slot.host.chars().count()).max().unwrap_or(0);
+    for (rank, Slot { host, gpu }) in mapping.slots.iter().enumerate() {
         say(format_args!("{rank:<4}  {host:width$}  cuda:{gpu}"));
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde_json::{Map, Value};
 
 use super::say;
@@ -24,23 +24,16 @@ pub struct Progress {
 
 impl Observer for Progress {
     fn began(&mut self, overview: &Overview) {
-        let Overview { rounds, clients, clients_per_round, examples, classes, trainable_values } = *overview;
-        let present = examples.iter().filter(|(_, count)| *count > 0);
-        let examples: Vec<String> =
-            present.map(|(split, count)| format!("{} {}", HumanCount(*count as u64), split.name())).collect();
-        let classes = if classes > 0 { format!("; {classes} classes") } else { String::new() };
-        say(format_args!("examples: {}{classes}", examples.join(", ")));
-        say(format_args!(
-            "clients: {clients_per_round} of {clients} a round, each training {} values",
-            HumanCount(trainable_values as u64)
-        ));
+        super::overview::show(overview);
+        let Overview { rounds, rounds_done, .. } = *overview;
         self.rounds = rounds;
         self.bar = cluster::is_watched().then(|| {
             let style = ProgressStyle::with_template("round {pos}/{len} {bar:16} {eta:>3} left  {wide_msg}")
                 .expect("the template is valid");
             let bar =
                 ProgressBar::with_draw_target(Some(rounds as u64), ProgressDrawTarget::stdout()).with_style(style);
-            bar.tick();
+            bar.set_position(rounds_done as u64);
+            bar.reset_eta();
             bar
         });
     }
@@ -66,11 +59,11 @@ impl Observer for Progress {
         }
     }
 
-    fn finished(&mut self, model: &Path) {
+    fn finished(&mut self, last: &Record, model: &Path) {
         if let Some(bar) = self.bar.take() {
             bar.finish_and_clear();
         }
-        self.scores.iter().map(show).for_each(say);
+        last.scores.iter().map(show).for_each(say);
         say(format_args!("the model is in {}", model.display()));
     }
 }

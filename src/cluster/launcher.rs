@@ -2,6 +2,7 @@
 
 use std::env;
 use std::io::IsTerminal;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 /// One of these is set by `mpirun`, `mpiexec`, `srun` with a process manager, and Cray's launchers.
 const RANK_VARIABLES: [&str; 6] =
@@ -11,6 +12,23 @@ const RANK_VARIABLES: [&str; 6] =
 pub(super) fn is_launched() -> bool {
     let several_slurm_tasks = env::var("SLURM_STEP_NUM_TASKS").is_ok_and(|tasks| tasks != "1");
     several_slurm_tasks || RANK_VARIABLES.iter().any(|name| env::var_os(name).is_some())
+}
+
+/// The rank and the number of ranks that the launcher meant, which MPI does not learn from another MPI's launcher.
+pub(super) fn intended_place() -> Option<(usize, usize)> {
+    let number = |name| env::var(name).ok()?.parse().ok();
+    let names = [
+        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+        ["PMI_RANK", "PMI_SIZE"],
+        ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+    ];
+    names.into_iter().find_map(|[rank, size]| number(rank).zip(number(size)))
+}
+
+/// Until SLURM ends the job. It says so from version 23.02 on.
+pub(super) fn time_left() -> Option<Duration> {
+    let end = UNIX_EPOCH.checked_add(Duration::from_secs(env::var("SLURM_JOB_END_TIME").ok()?.parse().ok()?))?;
+    end.duration_since(SystemTime::now()).ok()
 }
 
 /// Whether Open MPI 4 bound this rank to a core or socket although nobody asked it to.
@@ -36,6 +54,6 @@ pub fn is_watched() -> bool {
     std::io::stdout().is_terminal() && (!is_launched() || launcher_has_terminal())
 }
 
-pub(super) fn host_name() -> String {
+pub fn host_name() -> String {
     gethostname::gethostname().to_string_lossy().into_owned()
 }

@@ -1,5 +1,6 @@
 //! FedML's `gpu_mapping.yaml`: for each key, the hosts, and for each host the number of ranks on each of its GPUs.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::marker::PhantomData;
 use std::path::Path;
@@ -34,6 +35,48 @@ impl Mapping {
         let slots = slots_under(&read_text(file)?, key).with_context(|| file.display().to_string())?;
         Ok(Self { origin: format!("{}: `{key}`", file.display()), slots })
     }
+
+    pub fn check_size(&self, ranks: usize) -> Result<()> {
+        let (origin, wanted) = (&self.origin, self.slots.len());
+        ensure!(
+            wanted == ranks,
+            "{origin} places {wanted} ranks, but the job has {ranks}; start it with `mpirun -n {wanted}`"
+        );
+        Ok(())
+    }
+
+    /// Each rank's GPU, given each real host's ranks.
+    /// Hosts in a mapping are only labels, unless they are just the hosts that the job runs on.
+    pub(super) fn gpus_on(&self, hosts: &BTreeMap<&str, Vec<usize>>) -> Result<Vec<usize>> {
+        let Self { origin, slots } = self;
+        self.check_size(hosts.values().map(Vec::len).sum())?;
+        let mut gpus: Vec<usize> = slots.iter().map(|slot| slot.gpu).collect();
+        let labels: BTreeSet<&str> = slots.iter().map(|slot| &*slot.host).collect();
+        let label_of =
+            |host: &str| labels.get(host).or_else(|| labels.iter().find(|label| is_same_host(label, host))).copied();
+        if labels.len() != hosts.len()
+            || hosts.keys().filter_map(|host| label_of(host)).collect::<BTreeSet<_>>() != labels
+        {
+            return Ok(gpus);
+        }
+        for (host, ranks) in hosts {
+            let own: Vec<usize> =
+                slots.iter().filter(|slot| label_of(host) == Some(&slot.host)).map(|slot| slot.gpu).collect();
+            let (wanted, started) = (own.len(), ranks.len());
+            ensure!(
+                wanted == started,
+                "{origin} places {wanted} ranks on {host}, but {started} were started there; check the host file"
+            );
+            ranks.iter().zip(own).for_each(|(&rank, gpu)| gpus[rank] = gpu);
+        }
+        Ok(gpus)
+    }
+}
+
+/// Either name may lack the domain.
+pub(super) fn is_same_host(a: &str, b: &str) -> bool {
+    let short = |name: &str| name.split('.').next().unwrap_or(name).to_lowercase();
+    a.eq_ignore_ascii_case(b) || short(a) == b.to_lowercase() || short(b) == a.to_lowercase()
 }
 
 fn slots_under(text: &str, key: &str) -> Result<Vec<Slot>> {

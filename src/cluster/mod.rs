@@ -1,15 +1,22 @@
-//! MPI, cores and the mapping from ranks to devices. Nothing else names `mpi`, and nothing here knows of learning.
+//! MPI, cores, signals and the mapping from ranks to devices. Nothing else names `mpi`, and nothing here knows of
+//! learning.
 #![allow(unsafe_code)]
 
 mod cores;
-mod failure;
+mod ending;
+mod hostfile;
 mod launcher;
+mod link;
 mod mapping;
 mod placement;
+mod signals;
+mod watch;
 mod world;
 
-pub use failure::{fail, fail_on_panic};
-pub use launcher::is_watched;
+pub use ending::{fail, fail_on_panic, stop};
+pub use hostfile::HostfileFormat;
+pub use launcher::{host_name, is_watched};
 pub use mapping::{Mapping, Slot};
 pub use placement::{DeviceChoice, Placement, Request, Seat};
+pub use signals::{Interruption, on_interruption};
 pub use world::World;

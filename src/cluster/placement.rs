@@ -1,6 +1,6 @@
 //! Each rank's device and threads, decided by rank 0 from what every rank sees.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::num::NonZeroUsize;
 
@@ -87,7 +87,7 @@ impl Placement {
         let workers_of = |host: &str| hosts[host].iter().copied().filter(|&rank| is_worker(rank, ranks.len()));
 
         let (mut gpus, origin): (Vec<Option<usize>>, &str) = match request {
-            Request::Mapping(mapping) => (mapped(mapping, &hosts)?.into_iter().map(Some).collect(), &mapping.origin),
+            Request::Mapping(mapping) => (mapping.gpus_on(&hosts)?.into_iter().map(Some).collect(), &mapping.origin),
             Request::PerServer(count) => {
                 ((0..ranks.len()).map(|rank| Some(rank.saturating_sub(1) % *count)).collect(), "--gpu-num-per-server")
             }
@@ -96,14 +96,21 @@ impl Placement {
                 let dealt = |(rank, seen): (usize, &Sighting)| {
                     workers_of(&seen.host)
                         .position(|worker| worker == rank)?
-                        .checked_rem(seen.gpus.memory.len().max(least))
+                        .checked_rem(seen.gpus.cards.len().max(least))
                 };
                 (ranks.iter().enumerate().map(dealt).collect(), "--device cuda")
             }
         };
+        for (host, own) in hosts.iter().filter(|(_, own)| is_bound_by_task(own.iter().map(|&rank| &ranks[rank].gpus))) {
+            if own.iter().any(|&rank| gpus[rank].is_some_and(|gpu| gpu > 0)) {
+                log::warn!("the launcher gave each rank on {host} one GPU of its own choice, which overrides {origin}");
+            }
+            own.iter().for_each(|&rank| gpus[rank] = gpus[rank].and(Some(0)));
+        }
         if choice == DeviceChoice::Cpu {
             gpus.fill(None);
         }
+        let card_of = |rank: usize| gpus[rank].and_then(|gpu| ranks[rank].gpus.cards.get(gpu));
         let seat = |(rank, Sighting { host, gpus: seen, cores }): (usize, &Sighting)| {
             let (gpu, works) = (gpus[rank], is_worker(rank, ranks.len()));
             if let Some(fault) = seen.fault.as_ref().filter(|_| works || gpu.is_some()) {
@@ -112,7 +119,7 @@ impl Placement {
                 );
             }
             let memory = |gpu: usize| {
-                let count = seen.memory.len();
+                let count = seen.cards.len();
                 let remedy = if count == 0 {
                     "pass --device cpu to run without GPUs"
                 } else {
@@ -122,7 +129,8 @@ impl Placement {
                     gpu < count,
                     "{origin} puts rank {rank} on GPU {gpu}, but on {host} it sees {count} GPUs; {remedy}"
                 );
-                Ok(seen.memory[gpu] / workers_of(host).filter(|&worker| gpus[worker] == Some(gpu)).count().max(1))
+                Ok(seen.cards[gpu].memory
+                    / workers_of(host).filter(|&worker| card_of(worker) == card_of(rank)).count().max(1))
             };
             let threads = if works {
                 cores.threads(&workers_of(host).map(|worker| &ranks[worker].cores).collect::<Vec<_>>())
@@ -135,42 +143,14 @@ impl Placement {
     }
 }
 
+/// Whether a host's ranks each see one GPU, and not all the same one, as under SLURM's `--gpus-per-task`.
+fn is_bound_by_task<'a>(mut views: impl Iterator<Item = &'a Gpus> + Clone) -> bool {
+    views.clone().all(|seen| seen.cards.len() == 1)
+        && views.next().is_some_and(|first| views.any(|seen| seen.cards != first.cards))
+}
+
 fn is_worker(rank: usize, size: usize) -> bool {
     rank > 0 || size == 1
-}
-
-/// Each rank's GPU. Hosts in a mapping are only labels, unless they are just the hosts that the job runs on.
-fn mapped(Mapping { origin, slots }: &Mapping, hosts: &BTreeMap<&str, Vec<usize>>) -> Result<Vec<usize>> {
-    let (wanted, started) = (slots.len(), hosts.values().map(Vec::len).sum::<usize>());
-    ensure!(
-        wanted == started,
-        "{origin} places {wanted} ranks, but the job has {started}; start it with `mpirun -n {wanted}`"
-    );
-    let mut gpus: Vec<usize> = slots.iter().map(|slot| slot.gpu).collect();
-    let labels: BTreeSet<&str> = slots.iter().map(|slot| &*slot.host).collect();
-    let label_of =
-        |host: &str| labels.get(host).or_else(|| labels.iter().find(|label| is_same_host(label, host))).copied();
-    if labels.len() != hosts.len() || hosts.keys().filter_map(|host| label_of(host)).collect::<BTreeSet<_>>() != labels
-    {
-        return Ok(gpus);
-    }
-    for (host, ranks) in hosts {
-        let own: Vec<usize> =
-            slots.iter().filter(|slot| label_of(host) == Some(&slot.host)).map(|slot| slot.gpu).collect();
-        let (wanted, started) = (own.len(), ranks.len());
-        ensure!(
-            wanted == started,
-            "{origin} places {wanted} ranks on {host}, but {started} were started there; check the host file"
-        );
-        ranks.iter().zip(own).for_each(|(&rank, gpu)| gpus[rank] = gpu);
-    }
-    Ok(gpus)
-}
-
-/// Either name may lack the domain.
-fn is_same_host(a: &str, b: &str) -> bool {
-    let short = |name: &str| name.split('.').next().unwrap_or(name).to_lowercase();
-    a.eq_ignore_ascii_case(b) || short(a) == b.to_lowercase() || short(b) == a.to_lowercase()
 }
 
 impl fmt::Display for Placement {
@@ -194,9 +174,10 @@ impl fmt::Display for Placement {
 mod tests {
     use super::*;
     use crate::cluster::Slot;
+    use crate::compute::Card;
 
     fn sightings(hosts: &str, gpus: usize) -> Vec<Sighting> {
-        let gpus = Gpus { memory: vec![60; gpus], fault: None };
+        let gpus = Gpus { cards: (0..gpus as u8).map(|id| Card { id: [id; 16], memory: 60 }).collect(), fault: None };
         hosts
             .split(' ')
             .map(|host| Sighting { host: host.into(), gpus: gpus.clone(), cores: Cores::default() })
@@ -242,6 +223,19 @@ mod tests {
     fn workers_on_one_gpu_divide_its_memory() {
         let seats = Placement::decide(&sightings("a a a a", 2), DeviceChoice::Auto, &Request::Dealt).unwrap().0;
         assert_eq!(seats.iter().map(|seat| seat.gpu_memory).collect::<Vec<_>>(), [None, Some(30), Some(60), Some(30)]);
+    }
+
+    #[test]
+    fn ranks_that_were_each_given_one_gpu_take_it() {
+        let mut ranks = sightings("a a a a", 1);
+        ranks[3].gpus.cards[0].id = [9; 16];
+        for request in [Request::Dealt, mapping(&[("x", 0), ("x", 0), ("x", 0), ("x", 1)])] {
+            let seats = Placement::decide(&ranks, DeviceChoice::Auto, &request).unwrap().0;
+            assert_eq!(
+                Vec::from_iter(seats[1..].iter().map(|seat| seat.gpu.zip(seat.gpu_memory))),
+                [Some((0, 30)), Some((0, 30)), Some((0, 60))]
+            );
+        }
     }
 
     #[test]

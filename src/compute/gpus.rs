@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use libloading::Library;
 use serde::{Deserialize, Serialize};
 use tch::{Cuda, Device, Kind, Tensor};
@@ -13,10 +13,17 @@ const STUB_LIBRARY: c_int = 34;
 /// A process's visible GPUs.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gpus {
-    /// Each one's total memory, in bytes.
-    pub memory: Vec<usize>,
+    pub cards: Vec<Card>,
     /// Why libtorch cannot use them, if so.
     pub fault: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Card {
+    /// The same in every process, unlike its number.
+    pub id: [u8; 16],
+    /// In bytes.
+    pub memory: usize,
 }
 
 impl Gpus {
@@ -25,13 +32,13 @@ impl Gpus {
         // SAFETY: NVIDIA's driver library is safe to load, and stays loaded because libtorch will use it.
         let Ok(driver) = (unsafe { Library::new("libcuda.so.1") }) else { return Self::default() };
         Self::ask(Box::leak(Box::new(driver)))
-            .unwrap_or_else(|fault| Self { memory: Vec::new(), fault: Some(fault.to_string()) })
+            .unwrap_or_else(|fault| Self { cards: Vec::new(), fault: Some(fault.to_string()) })
     }
 
     fn ask(driver: &Library) -> Result<Self> {
         let (mut count, mut version) = (0, 0);
         // SAFETY: the signatures are those of the CUDA driver API.
-        let memory = unsafe {
+        let cards = unsafe {
             match driver.get::<unsafe extern "C" fn(c_uint) -> c_int>(b"cuInit")?(0) {
                 0 => {}
                 NO_DEVICE | STUB_LIBRARY => return Ok(Self::default()),
@@ -40,12 +47,16 @@ impl Gpus {
             driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"cuDeviceGetCount")?(&raw mut count);
             driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"cuDriverGetVersion")?(&raw mut version);
             let total = driver.get::<unsafe extern "C" fn(*mut usize, c_int) -> c_int>(b"cuDeviceTotalMem_v2")?;
-            let memory_of = |device| {
-                let mut bytes = 0;
-                total(&raw mut bytes, device);
-                bytes
+            let uuid = driver
+                .get::<unsafe extern "C" fn(*mut [u8; 16], c_int) -> c_int>(b"cuDeviceGetUuid_v2")
+                .context("its driver is older than CUDA 11.4")?;
+            let describe = |device| {
+                let mut card = Card::default();
+                total(&raw mut card.memory, device);
+                uuid(&raw mut card.id, device);
+                card
             };
-            (0..count).map(memory_of).collect()
+            (0..count).map(describe).collect()
         };
         let fault = (Cuda::device_count() < i64::from(count)).then(|| {
             let (major, minor) = (version / 1000, version % 1000 / 10);
@@ -53,7 +64,7 @@ impl Gpus {
                 "its driver supports CUDA {major}.{minor}, and this libtorch was built for a later CUDA or for none"
             )
         });
-        Ok(Self { memory, fault })
+        Ok(Self { cards, fault })
     }
 }
 

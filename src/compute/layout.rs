@@ -6,6 +6,7 @@ use tch::Tensor;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Param(pub(super) usize);
 
+#[derive(Clone)]
 pub struct Spec {
     pub name: String,
     pub shape: Vec<i64>,
@@ -19,7 +20,7 @@ impl Spec {
 }
 
 /// Trainable parameters lie end to end, in the order of their declaration.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Layout {
     specs: Vec<Spec>,
     lookup: Option<Param>,
@@ -52,6 +53,10 @@ impl Layout {
 
     pub fn trainable_values(&self) -> i64 {
         self.specs.iter().filter(|spec| spec.trainable).map(Spec::values).sum()
+    }
+
+    pub fn frozen_values(&self) -> i64 {
+        self.specs.iter().map(Spec::values).sum::<i64>() - self.trainable_values()
     }
 
     /// Each trainable parameter's view of `flat`, `[clients, values]`, and `None` for each frozen one.

@@ -11,10 +11,11 @@ mod matmul;
 mod optimizer;
 mod random;
 mod replicas;
+mod saved;
 mod weights;
 
 pub use dropout::{Dropout, row_key};
-pub use gpus::{Gpus, prove_usable};
+pub use gpus::{Card, Gpus, prove_usable};
 pub use gradient::{Gradient, differentiable, multiply};
 pub use host::{all_finite, download, host_values, map_file, prepare_process, upload};
 pub use layout::{Layout, Param, Spec};

@@ -11,7 +11,7 @@ mod table;
 
 pub use classes::{Classes, Label, Labeller};
 pub use field::{Field, Filled};
-pub use formats::{Format, Images, Rows, read};
+pub use formats::{Format, Images, Rows, files_of, read};
 pub use partition::Partition;
 pub use remarks::Remarks;
 pub use settings::{DataSettings, HeldOut, Name, Texts};

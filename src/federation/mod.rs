@@ -4,11 +4,13 @@ mod algorithms;
 mod batches;
 mod client;
 mod cohort;
+mod memory;
 mod round;
 mod worker;
 
 pub use algorithms::{Algorithm, Traffic, registry};
 pub use client::ClientSettings;
 pub use cohort::Population;
+pub use memory::Memory;
 pub use round::{Federation, Round};
 pub use worker::{Group, Worker};

@@ -37,7 +37,7 @@ pub struct Round {
 pub struct Federation<'a> {
     world: &'a World,
     population: Population<'a>,
-    algorithm: Box<dyn Algorithm>,
+    algorithm: &'a dyn Algorithm,
     /// Absent on rank 0, unless it is the only rank.
     worker: Option<Worker<'a>>,
     /// The model's trainable values and the sum of the uplinks, on the worker's device or else in host memory.
@@ -51,7 +51,7 @@ impl<'a> Federation<'a> {
     pub fn new(
         world: &'a World,
         population: Population<'a>,
-        algorithm: Box<dyn Algorithm>,
+        algorithm: &'a dyn Algorithm,
         worker: Option<Worker<'a>>,
         values: &Tensor,
     ) -> Self {
@@ -79,13 +79,14 @@ impl<'a> Federation<'a> {
         if let Some((client, _)) = clients.iter().find(|(_, tally)| !tally.loss().is_finite()) {
             bail!("round {round}: the loss of client {client} is no longer finite; {HINT}");
         }
-        if !all_finite(&self.sum) {
-            bail!("round {round}: the clients' update is no longer finite; {HINT}");
-        }
-        self.algorithm.apply(&mut self.values, &self.sum);
+        self.values = self.algorithm.apply(&self.values, &self.sum);
         self.are_workers_current = false;
-        let Traffic { up, down } = self.algorithm.traffic(self.values.numel());
-        Ok(Round { traffic: Traffic { up: up * clients.len(), down: down * clients.len() }, clients })
+        if !all_finite(&self.values) {
+            let (client, _) =
+                clients.iter().max_by(|(_, a), (_, b)| a.loss().total_cmp(&b.loss())).expect("a cohort has a client");
+            bail!("round {round}: the model is no longer finite, and client {client} had the largest loss; {HINT}");
+        }
+        Ok(Round { traffic: self.algorithm.traffic(self.values.numel()).times(clients.len()), clients })
     }
 
     /// On rank 0: scores the model on a split.
@@ -126,7 +127,7 @@ impl<'a> Federation<'a> {
                 return Ok(Vec::new());
             }
             (Order::Train { round, hands }, Some(worker)) => {
-                worker.train(&*self.algorithm, *round, &hands[own], &self.values, &self.sum.zero_())
+                worker.train(self.algorithm, *round, &hands[own], &self.values, &self.sum.zero_())
             }
             (Order::Evaluate(split), Some(worker)) => {
                 vec![(own, worker.evaluate(*split, [own, self.workers()], &self.values))]

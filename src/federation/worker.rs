@@ -11,6 +11,7 @@ use tch::Tensor;
 use super::algorithms::Algorithm;
 use super::batches;
 use super::cohort::Population;
+use super::memory::Memory;
 use crate::compute::{Frozen, Optimizer, Plain, Replicas};
 use crate::data::Split;
 use crate::task::{Example, Learner, Pick, Tally};
@@ -44,23 +45,10 @@ impl<'a> Worker<'a> {
         group_size: Option<NonZeroUsize>,
         gpu_memory: Option<usize>,
     ) -> Result<Self> {
-        let (model, settings) = (learner.model, population.settings);
-        let values = |trainable| {
-            model
-                .layout
-                .iter()
-                .filter(|(_, spec)| spec.trainable == trainable)
-                .map(|(_, spec)| spec.values() as usize)
-                .sum::<usize>()
-        };
-        let largest_example =
-            population.examples.iter().map(|example| model.footprint.of(example.rows())).max().unwrap_or(0);
-        let per_client = values(true) * (2 + settings.descent().buffers())
-            + largest_example.saturating_mul(settings.batch_size.get());
+        let (model, memory) = (learner.model, Memory::estimate(learner.model, learner.dataset, population.settings));
         // Half of what the weights leave is kept for the scores, for libtorch's scratch space and for error in the estimate.
-        let on_gpu =
-            gpu_memory.map(|bytes| bytes.saturating_sub(size_of::<f32>() * (values(false) + 2 * values(true))) / 2);
-        let fitting = on_gpu.unwrap_or(GROUP_BYTES_ON_CPU) / size_of::<f32>() / per_client;
+        let on_gpu = gpu_memory.map(|bytes| bytes.saturating_sub(memory.weights) / 2);
+        let fitting = on_gpu.unwrap_or(GROUP_BYTES_ON_CPU) / memory.per_client;
         Ok(Self {
             frozen: model.frozen_weights(learner.device)?,
             group_size: group_size.map_or(fitting.max(1), usize::from),

@@ -1,19 +1,16 @@
 //! Writing a trained model as a folder that transformers or peft opens.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use safetensors::Dtype;
-use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
-use tch::{Device, Tensor};
+use tch::Tensor;
 
 use super::adapter::{self, Adapter, Lora};
 use super::pretrained::{CONFIG, Pretrained, read_json};
 use super::{Head, ImageFormat, Model, ModelSettings, stored, tokenizer};
-use crate::compute::host_values;
 
 /// What the folder must say besides the weights.
 pub struct Description {
@@ -26,37 +23,21 @@ pub struct Description {
 }
 
 impl Model {
-    /// Fills the existing `folder` with the model whose trainable values are `flat`.
+    /// Makes `folder`, with the model whose trainable values are `flat`.
     pub fn export(&self, flat: &Tensor, folder: &Path) -> Result<()> {
         let description = &self.description;
+        fs::create_dir_all(folder)?;
         write_json(&folder.join(CONFIG), &description.config())?;
         if let Some(pretrained) = &description.pretrained {
             description.copy_tokenizer(pretrained, folder)?;
         }
         match &description.settings.adapter {
-            None => self.write_values(flat, "", &folder.join(stored::SINGLE)),
+            None => self.layout.write(flat, "", &folder.join(stored::SINGLE)),
             Some(Adapter::Lora(lora)) => {
                 write_json(&folder.join(adapter::CONFIG), &description.peft_config(lora))?;
-                self.write_values(flat, "base_model.model.", &folder.join("adapter_model.safetensors"))
+                self.layout.write(flat, "base_model.model.", &folder.join("adapter_model.safetensors"))
             }
         }
-    }
-
-    fn write_values(&self, flat: &Tensor, prefix: &str, path: &Path) -> Result<()> {
-        let mut flat = flat.to(Device::Cpu);
-        let mut rest: &[f32] = host_values(&mut flat);
-        let mut views = Vec::new();
-        for (_, spec) in self.layout.iter().filter(|(_, spec)| spec.trainable) {
-            let values = rest.split_off(..spec.values() as usize).context("the values do not fit the model")?;
-            let shape = spec.shape.iter().map(|&size| size as usize).collect();
-            views.push((
-                format!("{prefix}{}", spec.name),
-                TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(values))?,
-            ));
-        }
-        let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-        safetensors::serialize_to_file(views, Some(metadata), path)
-            .with_context(|| format!("cannot write {}", path.display()))
     }
 }
 

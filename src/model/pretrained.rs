@@ -50,6 +50,13 @@ impl Pretrained {
         self.blueprint.geometry()
     }
 
+    /// The files that decide what the model computes.
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        let weights = super::stored::file_names(&self.folder)?;
+        let names = [CONFIG, super::tokenizer::DEFINITION].into_iter().chain(weights.iter().map(String::as_str));
+        Ok(names.map(|name| self.folder.join(name)).filter(|path| path.exists()).collect())
+    }
+
     /// The classes of the head that the model was saved with, in order.
     pub fn classes(&self) -> Vec<String> {
         let names = self.config.get("id2label").cloned().and_then(|names| serde_json::from_value(names).ok());

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::overrides::{self, Override};
+use super::saving::CheckpointSettings;
 use crate::compute::Seed;
 use crate::data::{DataSettings, HeldOut, Partition};
 use crate::federation::ClientSettings;
@@ -38,6 +39,8 @@ pub struct Experiment {
     pub client: ClientSettings,
     #[serde(default = "usual_algorithm")]
     pub algorithm: Choice,
+    #[serde(default)]
+    pub checkpoint: CheckpointSettings,
 }
 
 fn usual_rounds() -> NonZeroUsize {

@@ -1,40 +1,229 @@
-//! The run folder.
+//! The run folder, while a job holds it.
 
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use tch::Tensor;
 
-use super::experiment::Experiment;
+use super::checkpoint::{Checkpoints, Manifest};
+use super::durable;
+use super::identity::Identity;
+use super::lock::Lock;
 use super::record::Record;
+use crate::compute::Layout;
+use crate::model::Model;
+
+pub const MODEL: &str = "model";
+const BEST_MODEL: &str = "models/best";
+const METRICS: &str = "metrics.jsonl";
+
+/// What a folder holds of an experiment.
+pub struct Earlier {
+    manifest: Manifest,
+    /// One for each round up to the checkpoint.
+    pub records: Vec<Record>,
+    metrics_length: usize,
+}
+
+impl Earlier {
+    /// Changes nothing. `None` for a folder that is empty or absent, and an error for one that holds anything else.
+    pub fn find(path: &Path, identity: &Identity) -> Result<Option<Self>> {
+        let find = || {
+            let checkpoints = checkpoints_in(path);
+            let Some(manifest) = checkpoints.latest()? else {
+                // SLURM may already be writing its log there.
+                let is_ours = |name: &str| {
+                    name == "checkpoint" && checkpoints.are_unused().is_ok_and(|unused| unused)
+                        || name.starts_with("slurm-")
+                };
+                let is_free = !path.exists()
+                    || path
+                        .read_dir()?
+                        .all(|entry| entry.is_ok_and(|entry| is_ours(&entry.file_name().to_string_lossy())));
+                ensure!(is_free, "it is not empty, and holds no checkpoint; choose another --output");
+                return Ok(None);
+            };
+            identity.continues(&manifest.identity)?;
+            let bytes = if manifest.round > 0 { fs::read(path.join(METRICS)).context(METRICS)? } else { Vec::new() };
+            let lines: Vec<&[u8]> = bytes.split_inclusive(|&byte| byte == b'\n').take(manifest.round).collect();
+            let records: Vec<Record> = lines
+                .iter()
+                .filter(|line| line.ends_with(b"\n"))
+                .map_while(|line| serde_json::from_slice(line).ok())
+                .collect();
+            let whole = records.iter().zip(1..).take_while(|(record, round)| record.round == *round).count();
+            let rounds = manifest.round;
+            ensure!(
+                whole == rounds,
+                "{METRICS} is damaged at line {}, and the checkpoint needs {rounds} lines; restore it from a copy",
+                whole + 1
+            );
+            Ok(Some(Self { manifest, records, metrics_length: lines.iter().map(|line| line.len()).sum() }))
+        };
+        find().with_context(|| name(path))
+    }
+
+    /// Whether nothing is left to do for the experiment.
+    pub fn finishes(&self, identity: &Identity, path: &Path) -> bool {
+        self.manifest.is_finished()
+            && self.manifest.round == identity.experiment.rounds.get()
+            && path.join(MODEL).exists()
+    }
+}
 
 pub struct RunFolder {
     path: PathBuf,
+    lock: Lock,
+    checkpoints: Checkpoints,
+    layout: Layout,
     metrics: File,
+    saved: Manifest,
+    saved_at: Instant,
+    /// The last complete round, and the values after it, which no one changes in place.
+    round: usize,
+    values: Tensor,
+    first_round: usize,
+    best_merit: Option<f64>,
 }
 
 impl RunFolder {
-    pub fn create(path: &Path, experiment: &Experiment) -> Result<Self> {
-        let create = || {
-            fs::create_dir_all(path)?;
-            ensure!(path.read_dir()?.next().is_none(), "it is not empty; choose another with --output");
-            let metrics = File::create_new(path.join("metrics.jsonl"))?;
-            fs::write(path.join("config.yaml"), experiment.to_yaml()?)?;
-            Ok(Self { path: path.to_owned(), metrics })
+    /// Takes the folder, and goes back to its checkpoint if it has one. It also gives the rounds up to there.
+    pub fn open(path: &Path, identity: &Identity, model: &Model) -> Result<(Self, Vec<Record>)> {
+        let checkpoints = checkpoints_in(path);
+        let lock = fs::create_dir_all(&checkpoints.0)
+            .map_err(Into::into)
+            .and_then(|()| Lock::take(&checkpoints.0))
+            .with_context(|| name(path))?;
+        let fresh = || Earlier {
+            manifest: Manifest::before_training(identity.clone()),
+            records: Vec::new(),
+            metrics_length: 0,
         };
-        create().with_context(|| format!("the run folder {}", path.display()))
+        let Earlier { mut manifest, records, metrics_length } = Earlier::find(path, identity)?.unwrap_or_else(fresh);
+        let stored = checkpoints.values(&manifest, &model.layout).with_context(|| name(path))?;
+        let values = stored.map_or_else(|| model.starting_values(identity.experiment.seed), Ok)?;
+
+        manifest.identity = identity.clone();
+        if manifest.is_finished() {
+            manifest.unwritten_models.push(MODEL.into());
+        }
+        checkpoints.commit(&manifest)?;
+        durable::replace_text(&path.join("config.yaml"), &identity.experiment.to_yaml()?)?;
+        let metrics = File::options().create(true).append(true).open(path.join(METRICS));
+        let metrics = metrics
+            .and_then(|file| file.set_len(metrics_length as u64).map(|()| file))
+            .with_context(|| cannot_write_metrics(path))?;
+        let best_merit =
+            records.iter().filter_map(|record| identity.experiment.checkpoint.merit(record)).reduce(f64::max);
+        let (round, layout) = (manifest.round, model.layout.clone());
+        let mut folder = Self {
+            path: path.to_owned(),
+            lock,
+            checkpoints,
+            layout,
+            metrics,
+            saved: manifest,
+            saved_at: Instant::now(),
+            round,
+            values,
+            first_round: round + 1,
+            best_merit,
+        };
+        folder.write_models(model)?;
+        Ok((folder, records))
     }
 
-    pub fn append(&mut self, record: &Record) -> Result<()> {
-        Ok(self.metrics.write_all((serde_json::to_string(record)? + "\n").as_bytes())?)
+    pub fn round(&self) -> usize {
+        self.round
     }
 
-    pub fn write_model(&self, write: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-        let (draft, path) = (self.path.join("model.part"), self.path.join("model"));
-        fs::create_dir(&draft)?;
-        write(&draft)?;
-        fs::rename(draft, &path)?;
-        Ok(path)
+    pub fn values(&self) -> &Tensor {
+        &self.values
     }
+
+    /// Whether this job has completed a round.
+    pub fn has_advanced(&self) -> bool {
+        self.round >= self.first_round
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.saved.is_finished()
+    }
+
+    /// Lets another job in, once the run is finished.
+    pub fn release(&mut self) {
+        self.lock.release();
+    }
+
+    /// Records a complete round, and saves if that is due.
+    pub fn add_round(&mut self, record: &Record, values: &Tensor, model: &Model) -> Result<()> {
+        self.lock.confirm()?;
+        let line = serde_json::to_string(record)? + "\n";
+        self.metrics.write_all(line.as_bytes()).with_context(|| cannot_write_metrics(&self.path))?;
+        (self.round, self.values) = (record.round, values.shallow_clone());
+
+        let experiment = &self.saved.identity.experiment;
+        let merit =
+            experiment.checkpoint.merit(record).filter(|&merit| self.best_merit.is_none_or(|best| merit > best));
+        self.best_merit = merit.or(self.best_merit);
+        let last = (self.round == experiment.rounds.get()).then(|| MODEL.into());
+        let models: Vec<PathBuf> =
+            [experiment.checkpoint.folder_kept_for(self.round), merit.map(|_| BEST_MODEL.into()), last]
+                .into_iter()
+                .flatten()
+                .collect();
+        if !models.is_empty() || experiment.checkpoint.is_due(self.round, self.saved_at.elapsed()) {
+            // The checkpoint comes first, so that a job that dies among the models leaves the next one to write them.
+            self.save_with(models)?;
+            self.write_models(model)?;
+        }
+        Ok(())
+    }
+
+    /// Saves the last complete round, unless it is saved already.
+    pub fn save(&mut self) -> Result<()> {
+        if self.round > self.saved.round { self.save_with(Vec::new()) } else { Ok(()) }
+    }
+
+    fn save_with(&mut self, unwritten_models: Vec<PathBuf>) -> Result<()> {
+        let save = || {
+            self.lock.confirm()?;
+            self.metrics.sync_data().with_context(|| cannot_write_metrics(&self.path))?;
+            let mut manifest = self.checkpoints.store(&self.saved, self.round, &self.values, &self.layout)?;
+            manifest.unwritten_models = unwritten_models;
+            self.lock.confirm()?;
+            self.checkpoints.commit(&manifest).map(|()| manifest)
+        };
+        let (round, saved) = (self.round, self.saved.round);
+        self.saved = save().with_context(|| {
+            format!("round {round} could not be saved, and the same command starts again at round {}", saved + 1)
+        })?;
+        self.saved_at = Instant::now();
+        Ok(())
+    }
+
+    fn write_models(&mut self, model: &Model) -> Result<()> {
+        let folders = std::mem::take(&mut self.saved.unwritten_models);
+        for folder in &folders {
+            let write = |draft: &Path| model.export(&self.values, draft);
+            durable::replace(&self.path.join(folder), write)
+                .context("the round is saved, and the same command writes its model")?;
+        }
+        if folders.is_empty() { Ok(()) } else { self.checkpoints.commit(&self.saved) }
+    }
+}
+
+fn checkpoints_in(path: &Path) -> Checkpoints {
+    Checkpoints(path.join("checkpoint"))
+}
+
+fn name(path: &Path) -> String {
+    format!("the run folder {}", path.display())
+}
+
+fn cannot_write_metrics(path: &Path) -> String {
+    format!("cannot write {}", path.join(METRICS).display())
 }

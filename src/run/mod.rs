@@ -1,15 +1,24 @@
-//! The experiment file, the run folder, and the wiring of the parts into a job.
+//! The experiment file, the run folder and its checkpoints, and the wiring of the parts into a job.
 
+mod checkpoint;
+mod durable;
 mod experiment;
 mod folder;
+mod identity;
 mod job;
+mod lock;
 mod overrides;
+mod overview;
+mod plan;
 mod record;
+mod saving;
 
 pub use experiment::Experiment;
-pub use job::{Job, Observer, Overview};
+pub use job::{Job, Observer};
 pub use overrides::Override;
+pub use overview::Overview;
 pub use record::Record;
+pub use saving::CheckpointSettings;
 
 use crate::federation::{self, Algorithm};
 use crate::settings::Registry;

@@ -53,6 +53,17 @@ impl Example {
         }
     }
 
+    /// About how much memory it takes.
+    pub fn bytes(&self) -> usize {
+        let of_sequence = |sequence: &Sequence| {
+            size_of::<Sequence>() + size_of_val(&sequence.tokens[..]) + size_of_val(&sequence.read[..])
+        };
+        size_of::<Self>()
+            + size_of_val(&self.targets[..])
+            + self.pixels().len()
+            + self.sequences().iter().map(of_sequence).sum::<usize>()
+    }
+
     /// The rows of activations that it takes, which its cost follows: its tokens, or one for an image.
     pub fn rows(&self) -> usize {
         self.sequences().iter().map(|sequence| sequence.tokens.len()).sum::<usize>().max(1)

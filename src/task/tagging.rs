@@ -60,7 +60,7 @@ impl Trainer for Tagging {
                 ("recall", ratio(both, expected)),
             ];
         }
-        metrics.extend(tally.accuracy().map(|accuracy| ("accuracy", accuracy)));
+        metrics.push(("accuracy", tally.accuracy().unwrap_or_default()));
         metrics
     }
 }

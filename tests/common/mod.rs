@@ -1,6 +1,8 @@
 //! Runs the binary in a scratch folder, alone or under `mpirun`.
 #![allow(dead_code, reason = "each test program uses a part")]
 
+pub mod job;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -112,6 +114,19 @@ impl Scratch {
     }
 }
 
+/// The command under a limit of the shell's `ulimit`, such as `-f 16`.
+pub fn limited(limit: &str, command: &Command) -> Command {
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-c", &format!("trap '' XFSZ; ulimit {limit}; exec \"$@\""), "sh"])
+        .arg(command.get_program())
+        .args(command.get_args());
+    shell
+        .envs(command.get_envs().map(|(name, value)| (name, value.unwrap())))
+        .current_dir(command.get_current_dir().unwrap());
+    shell
+}
+
 pub fn said(output: &Output) -> String {
     [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes)).concat()
 }
@@ -134,6 +149,18 @@ pub fn assert_says(text: &str, expected: &str) {
     assert!(text.contains(expected), "expected {expected:?} in: {text}");
 }
 
+/// Every file under a folder, by its path there.
+pub fn files_in(folder: &Path) -> BTreeMap<String, Vec<u8>> {
+    let of_entry = |entry: fs::DirEntry| {
+        let (name, path) = (entry.file_name().into_string().unwrap(), entry.path());
+        match path.is_dir() {
+            true => files_in(&path).into_iter().map(|(inner, bytes)| (format!("{name}/{inner}"), bytes)).collect(),
+            false => vec![(name, fs::read(path).unwrap())],
+        }
+    };
+    folder.read_dir().unwrap().map(Result::unwrap).flat_map(of_entry).collect()
+}
+
 pub struct Run {
     pub folder: PathBuf,
     pub said: String,
@@ -142,6 +169,13 @@ pub struct Run {
 impl Run {
     pub fn text(&self, file: &str) -> String {
         fs::read_to_string(self.folder.join(file)).unwrap()
+    }
+
+    /// A digest of each file, but for those that hold times or process numbers.
+    pub fn files(&self) -> BTreeMap<String, u64> {
+        let files =
+            files_in(&self.folder).into_iter().filter(|(name, _)| name != "metrics.jsonl" && !name.contains("lock."));
+        files.map(|(name, bytes)| (name, xxhash_rust::xxh3::xxh3_64(&bytes))).collect()
     }
 
     /// Without the times.

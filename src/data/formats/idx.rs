@@ -1,6 +1,6 @@
 //! IDX, the format of MNIST. The labels' file lies beside the images', under the usual name.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -12,9 +12,7 @@ pub fn read(path: &Path) -> Result<Images> {
     let [count, height @ (1..), width @ (1..)] = sizes[..] else {
         bail!("it holds no images; name the images' file, and the labels' is found beside it")
     };
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    ensure!(name.contains("images"), "its name needs the word `images`, so that the `labels` file can be found");
-    let labels_path = path.with_file_name(name.replace("images", "labels").replace("idx3", "idx1"));
+    let labels_path = labels_beside(path)?;
     let read_labels = || {
         let bytes = read_bytes(&labels_path)?;
         let (sizes, labels) = parse(&bytes)?;
@@ -26,6 +24,12 @@ pub fn read(path: &Path) -> Result<Images> {
         labels: read_labels().with_context(|| format!("its labels, {}", labels_path.display()))?,
         pixels: pixels.chunks(height * width).map(<[u8]>::to_vec).collect(),
     })
+}
+
+pub fn labels_beside(images: &Path) -> Result<PathBuf> {
+    let name = images.file_name().unwrap_or_default().to_string_lossy();
+    ensure!(name.contains("images"), "its name needs the word `images`, so that the `labels` file can be found");
+    Ok(images.with_file_name(name.replace("images", "labels").replace("idx3", "idx1")))
 }
 
 /// The sizes of the dimensions, and the values.

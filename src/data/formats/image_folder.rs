@@ -14,21 +14,7 @@ const CHANNELS: usize = 3;
 
 /// Every image becomes RGB. Given `side`, each is scaled to cover a square of that side, and cropped to it.
 pub fn read(folder: &Path, side: Option<usize>, remarks: &mut Remarks) -> Result<Images> {
-    let (mut files, mut labels) = (Vec::new(), Vec::new());
-    for class in entries(folder)? {
-        if !class.is_dir() {
-            remarks.add("files left out for being in no class's folder", None);
-            continue;
-        }
-        for file in entries(&class)? {
-            if ImageFormat::from_path(&file).is_ok_and(|format| format.reading_enabled()) {
-                files.push(file);
-                labels.push(class.file_name().unwrap_or_default().to_string_lossy().into_owned());
-            } else {
-                remarks.add("entries left out for being neither PNG nor JPEG files", None);
-            }
-        }
-    }
+    let (files, labels) = list(folder, remarks)?;
     let shown = |file: &Path| file.strip_prefix(folder).unwrap_or(file).display().to_string();
     let open = |file: &Path| {
         decode(file, side).with_context(|| format!("{} cannot be read; replace or remove it", shown(file)))
@@ -47,6 +33,26 @@ pub fn read(folder: &Path, side: Option<usize>, remarks: &mut Remarks) -> Result
     };
     let decoded: Vec<Result<Vec<u8>>> = files.par_iter().map(pixels_of).collect();
     Ok(Images { shape, pixels: decoded.into_iter().collect::<Result<_>>()?, labels })
+}
+
+/// The images' files, and the label of each.
+pub fn list(folder: &Path, remarks: &mut Remarks) -> Result<(Vec<PathBuf>, Vec<String>)> {
+    let (mut files, mut labels) = (Vec::new(), Vec::new());
+    for class in entries(folder)? {
+        if !class.is_dir() {
+            remarks.add("files left out for being in no class's folder", None);
+            continue;
+        }
+        for file in entries(&class)? {
+            if ImageFormat::from_path(&file).is_ok_and(|format| format.reading_enabled()) {
+                files.push(file);
+                labels.push(class.file_name().unwrap_or_default().to_string_lossy().into_owned());
+            } else {
+                remarks.add("entries left out for being neither PNG nor JPEG files", None);
+            }
+        }
+    }
+    Ok((files, labels))
 }
 
 /// Sorted, and without hidden entries and the folder that macOS adds to archives.

@@ -7,7 +7,7 @@ mod image_folder;
 mod json;
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use encoding_rs::{Encoding, UTF_8};
@@ -79,6 +79,15 @@ pub fn read(path: &Path, settings: &DataSettings, usual: Option<Format>, remarks
         }),
         Format::Idx => Rows::Images(idx::read(path)?),
         Format::Images => Rows::Images(image_folder::read(path, settings.image_size.map(usize::from), remarks)?),
+    })
+}
+
+/// The files whose bytes [`read`] takes for `path`.
+pub fn files_of(path: &Path, settings: &DataSettings) -> Result<Vec<PathBuf>> {
+    Ok(match settings.format.or(Format::named_by(path)) {
+        Some(Format::Images) => image_folder::list(path, &mut Remarks::default())?.0,
+        Some(Format::Idx) => vec![path.to_owned(), idx::labels_beside(path)?],
+        _ => vec![path.to_owned()],
     })
 }
 

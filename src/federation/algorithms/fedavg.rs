@@ -22,8 +22,8 @@ impl Algorithm for FedAvg {
         tallies
     }
 
-    fn apply(&mut self, values: &mut Tensor, mean: &Tensor) {
-        *values += mean;
+    fn apply(&self, values: &Tensor, mean: &Tensor) -> Tensor {
+        values + mean
     }
 
     fn traffic(&self, values: usize) -> Traffic {

@@ -16,8 +16,9 @@ pub trait Algorithm {
     /// On a worker: trains a group from the `downlink`, and adds each client's uplink, times its share, to `sum`.
     fn train(&self, group: &Group, downlink: &Tensor, sum: &Tensor) -> Vec<Tally>;
 
-    /// On rank 0: moves the model's trainable `values` by the weighted mean of the uplinks.
-    fn apply(&mut self, values: &mut Tensor, mean: &Tensor);
+    /// On rank 0: the model's next trainable values, given the weighted mean of the uplinks. The old `values` must stay
+    /// as they are, since a checkpoint may be reading them.
+    fn apply(&self, values: &Tensor, mean: &Tensor) -> Tensor;
 
     /// What one real client would exchange in a round, for a model with this many trainable values.
     fn traffic(&self, values: usize) -> Traffic;
@@ -28,6 +29,12 @@ pub trait Algorithm {
 pub struct Traffic {
     pub up: usize,
     pub down: usize,
+}
+
+impl Traffic {
+    pub fn times(self, clients: usize) -> Self {
+        Self { up: self.up * clients, down: self.down * clients }
+    }
 }
 
 /// The algorithms that an experiment may name.

@@ -1,0 +1,50 @@
+//! A run's figures, in words.
+
+use indicatif::{DecimalBytes, HumanCount};
+
+use super::say;
+use crate::federation::{Memory, Traffic};
+use crate::run::Overview;
+
+fn count(number: usize) -> HumanCount {
+    HumanCount(number as u64)
+}
+
+fn bytes(number: usize) -> DecimalBytes {
+    DecimalBytes(number as u64)
+}
+
+/// What every run says at its start.
+pub fn show(overview: &Overview) {
+    let Overview {
+        examples, classes, clients, clients_per_round, client_sizes, trainable_values, frozen_values, ..
+    } = *overview;
+    let present = examples.iter().filter(|(_, size)| *size > 0);
+    let examples: Vec<String> = present.map(|(split, size)| format!("{} {}", count(*size), split.name())).collect();
+    let classes = if classes > 0 { format!("; {classes} classes") } else { String::new() };
+    say(format_args!("examples: {}{classes}", examples.join(", ")));
+    let [least, median, most] = client_sizes.map(count);
+    let (cohort, clients) = (count(clients_per_round), count(clients));
+    say(format_args!(
+        "clients:  {cohort} of {clients} a round, with {least} to {most} examples each (median {median})"
+    ));
+    say(format_args!("values:   {} trainable, {} frozen", count(trainable_values), count(frozen_values)));
+    if overview.rounds_done > 0 {
+        say(format_args!("rounds:   {} of {} are done already", overview.rounds_done, overview.rounds));
+    }
+}
+
+/// What `check` adds.
+pub fn show_costs(overview: &Overview) {
+    let (Traffic { up, down }, Memory { base, aggregation, weights, per_client }) = (overview.traffic, overview.memory);
+    say(format_args!("traffic:  {} up and {} down a round", bytes(up), bytes(down)));
+    let (root, worker, on_device) =
+        (bytes(base + aggregation), bytes(base + weights + per_client), bytes(weights + per_client));
+    say(format_args!(
+        "memory:   about {root} on rank 0, and up to {worker} on a worker ({on_device} of it on its device)"
+    ));
+    say(format_args!(
+        "          each further client that a worker trains in the same group adds up to {}",
+        bytes(per_client)
+    ));
+}

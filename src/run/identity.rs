@@ -1,0 +1,101 @@
+//! What makes two experiments the same run.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::Experiment;
+use crate::data::{self, HeldOut};
+use crate::model::Source;
+
+/// These change no result, beyond rounding and which rounds have scores.
+const FREE_KEYS: [&str; 5] =
+    ["evaluate_every", "group_size", "checkpoint.every", "checkpoint.minutes", "checkpoint.keep"];
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Identity {
+    pub experiment: Experiment,
+    /// A digest for each key that names files. The files may move, but not change.
+    pub contents: BTreeMap<String, String>,
+}
+
+impl Identity {
+    pub fn of(experiment: &Experiment, source: &Source) -> Result<Self> {
+        let settings = &experiment.data;
+        let train = Some(HeldOut::File(settings.train.clone()));
+        let mut contents = BTreeMap::new();
+        for (key, split) in
+            [("data.train", &train), ("data.validation", &settings.validation), ("data.test", &settings.test)]
+        {
+            if let Some(HeldOut::File(path)) = split {
+                contents.insert(key.to_owned(), digest(&data::files_of(path, settings)?, path)?);
+            }
+        }
+        if let Some(model) = source.pretrained()? {
+            contents.insert("model.name".to_owned(), digest(&model.files()?, &model.folder)?);
+        }
+        Ok(Self { experiment: experiment.clone(), contents })
+    }
+
+    /// Fails with the keys that differ, unless this experiment may carry on the `earlier` one.
+    pub fn continues(&self, earlier: &Self) -> Result<()> {
+        let (now, then) = (self.settings()?, earlier.settings()?);
+        let is_extended = self.experiment.rounds > earlier.experiment.rounds;
+        let differs = |key: &&String| {
+            now.get(*key) != then.get(*key) && !FREE_KEYS.contains(&key.as_str()) && !(*key == "rounds" && is_extended)
+        };
+        let describe = |key: &String| {
+            let show = |settings: &BTreeMap<String, String>, of: &Self| match settings.get(key) {
+                Some(_) if of.contents.contains_key(key) => "a file".to_owned(),
+                value => value.cloned().unwrap_or_else(|| "not set".to_owned()),
+            };
+            match self.contents.contains_key(key) && earlier.contents.contains_key(key) {
+                true => format!("`{key}` has other content"),
+                false => format!("`{key}` was {} and is now {}", show(&then, earlier), show(&now, self)),
+            }
+        };
+        let changes: Vec<String> =
+            now.keys().chain(then.keys()).filter(differs).collect::<BTreeSet<_>>().into_iter().map(describe).collect();
+        ensure!(
+            changes.is_empty(),
+            "it holds another experiment: {}; undo that, or choose another --output",
+            changes.join(", ")
+        );
+        Ok(())
+    }
+
+    /// By dotted key, with digests in place of paths.
+    fn settings(&self) -> Result<BTreeMap<String, String>> {
+        fn flatten(key: &str, value: &Value, into: &mut BTreeMap<String, String>) {
+            let Value::Object(entries) = value else { return drop(into.insert(key.to_owned(), value.to_string())) };
+            for (name, value) in entries {
+                let inner = if name == "kind" { key.to_owned() } else { format!("{key}.{name}") };
+                flatten(inner.trim_start_matches('.'), value, into);
+            }
+        }
+        let mut settings = BTreeMap::new();
+        flatten("", &self.experiment.tree()?, &mut settings);
+        settings.extend(self.contents.clone());
+        Ok(settings)
+    }
+}
+
+/// XXH3-128 over each file's length and bytes, after its name if it lies within `folder`. Manifests store this.
+pub fn digest(files: &[PathBuf], folder: &Path) -> Result<String> {
+    let mut hasher = Xxh3::new();
+    for path in files {
+        let mut add = || {
+            let mut file = File::open(path)?;
+            hasher.update(path.strip_prefix(folder).unwrap_or(Path::new("")).as_os_str().as_encoded_bytes());
+            hasher.update(&file.metadata()?.len().to_le_bytes());
+            std::io::copy(&mut file, &mut std::io::BufWriter::with_capacity(1 << 16, &mut hasher))
+        };
+        add().with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    Ok(format!("{:032x}", hasher.digest128()))
+}

@@ -1,0 +1,44 @@
+//! The figures of a run that are known before it starts.
+
+use super::plan::{Parts, Plan};
+use crate::data::Split;
+use crate::federation::{Memory, Traffic};
+
+pub struct Overview {
+    pub rounds: usize,
+    /// Those that the run folder holds already.
+    pub rounds_done: usize,
+    pub examples: [(Split, usize); 3],
+    pub classes: usize,
+    pub clients: usize,
+    pub clients_per_round: usize,
+    /// The least, median and most examples that a client has.
+    pub client_sizes: [usize; 3],
+    pub trainable_values: usize,
+    pub frozen_values: usize,
+    /// Of a round's whole cohort.
+    pub traffic: Traffic,
+    pub memory: Memory,
+}
+
+impl Overview {
+    pub(super) fn new(plan: &Plan, Parts { algorithm, model, .. }: &Parts, rounds_done: usize) -> Self {
+        let (population, trainable_values) = (plan.population(), model.layout.trainable_values() as usize);
+        let mut sizes: Vec<usize> = plan.partition.iter().map(Vec::len).collect();
+        sizes.sort_unstable();
+        Self {
+            rounds: plan.experiment.rounds.get(),
+            rounds_done,
+            examples: [Split::Train, Split::Validation, Split::Test]
+                .map(|split| (split, plan.dataset.examples.get(split).len())),
+            classes: plan.dataset.classes.predictable().len(),
+            clients: sizes.len(),
+            clients_per_round: population.per_round,
+            client_sizes: [0, sizes.len() / 2, sizes.len() - 1].map(|place| sizes[place]),
+            trainable_values,
+            frozen_values: model.layout.frozen_values() as usize,
+            traffic: algorithm.traffic(trainable_values).times(population.per_round),
+            memory: Memory::estimate(model, &plan.dataset, population.settings),
+        }
+    }
+}
