@@ -99,6 +99,7 @@ fn settings_that_do_not_fit_the_data_or_the_model_are_refused() {
         ("data.text={text}", "needs quotes"),
         ("data.max_length=161", "reads at most 160 tokens"),
         ("data.max_length=2", "leaves no room"),
+        ("client.steps=99999999999", "over the limit of 100000000"),
         ("partition.clients=76", "there are only 75 training examples"),
         ("clients_per_round=7", "`partition.clients` is only 6"),
         ("model.adapter={kind: lora, targets: [querry]}", "did you mean `query`?"),

@@ -36,6 +36,27 @@ fn metrics_have_a_line_a_round_and_scores_on_evaluated_rounds() {
 }
 
 #[test]
+fn a_lone_worker_gets_the_cores_that_one_process_would_unless_the_user_binds_it() {
+    let scratch = Scratch::new();
+    let threads = |name: &str, ranks, binding: Option<&str>| {
+        let mut command = scratch.run_command(name, &scratch.image_experiment("mlp"), ranks, &[]);
+        command.env_remove("OMP_NUM_THREADS");
+        for variable in ["OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy", "HYDRA_BINDING"]
+        {
+            command.envs(binding.map(|policy| (variable, policy)));
+        }
+        let said = scratch.finish(name, command).said;
+        said.lines().find(|line| line.ends_with("trains")).unwrap().split_whitespace().nth(3).unwrap().to_owned()
+    };
+    let alone = threads("alone", 1, None);
+    assert_eq!(threads("plain", 2, None), alone);
+    // Two ranks cannot each be bound to a core on a machine that has one.
+    if alone != "1" {
+        assert_eq!(threads("bound", 2, Some("core")), "1");
+    }
+}
+
+#[test]
 fn evaluation_can_be_turned_off() {
     let scratch = Scratch::new();
     assert!(

@@ -31,17 +31,22 @@ pub(super) fn time_left() -> Option<Duration> {
     end.duration_since(SystemTime::now()).ok()
 }
 
-/// Whether Open MPI 4 bound this rank to a core or socket although nobody asked it to.
+/// Whether Open MPI bound this rank to a core or socket although nobody asked it to.
 pub(super) fn is_bound_by_default() -> bool {
-    let requests = [
-        "hwloc_base_binding_policy",
-        "hwloc_base_cpu_set",
-        "hwloc_base_cpu_list",
-        "rmaps_base_mapping_policy",
-        "orte_rankfile",
-    ];
-    let is_set = |name: &str| env::var_os(format!("OMPI_MCA_{name}")).is_some();
-    is_set("orte_bound_at_launch") && !requests.into_iter().any(is_set)
+    let is_request = |word: &str| {
+        ["bind", "map-by", "mapping_policy", "rankfile", "cpu-", "cpu_set", "cpu_list"]
+            .iter()
+            .any(|part| word.contains(part))
+    };
+    // Version 4 passes its options on in the environment. Those of version 5 show only on `mpirun`'s own host.
+    let mut variables = env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
+    let is_in_environment = variables
+        .any(|variable| variable.contains("_MCA_") && is_request(&variable) && !variable.ends_with("=:oversubscribe"));
+    let command = std::fs::read(format!("/proc/{}/cmdline", std::os::unix::process::parent_id())).unwrap_or_default();
+    let command = String::from_utf8_lossy(&command);
+    let mut words = command.split('\0');
+    let is_plain_version_5 = words.next().is_some_and(|program| program.ends_with("prterun")) && !words.any(is_request);
+    !is_in_environment && (env::var_os("OMPI_MCA_orte_bound_at_launch").is_some() || is_plain_version_5)
 }
 
 /// Whether standard output ends at a terminal. `mpirun` gives each rank a terminal of its own even when its own output

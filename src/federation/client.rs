@@ -9,6 +9,9 @@ use crate::compute::{Descent, Rule};
 use crate::model::ModelSettings;
 use crate::settings::{Fraction, NonNegative, Positive, choice};
 
+/// A client's steps are all drawn before its first, so that it knows which embedding rows it needs.
+const MOST_EXAMPLES_A_ROUND: usize = 100_000_000;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ClientSettings {
@@ -56,6 +59,16 @@ impl ClientSettings {
             (false, false, true) => 3e-4,
             (false, false, false) => 5e-5,
         }));
+        Ok(())
+    }
+
+    /// `examples` is the size of the largest client.
+    pub fn check_work(&self, examples: usize) -> Result<()> {
+        let work = self.examples_a_round(examples);
+        ensure!(
+            work <= MOST_EXAMPLES_A_ROUND,
+            "`client`: a client would train on {work} examples a round, over the limit of {MOST_EXAMPLES_A_ROUND}; lower `epochs` or `steps`"
+        );
         Ok(())
     }
 

@@ -42,6 +42,7 @@ impl Plan {
         let partition = experiment.partition.deal(examples, dataset.training_classes().as_deref(), experiment.seed)?;
         let (cohort, clients) = (experiment.clients_per_round.of(partition.len()), partition.len());
         ensure!(cohort <= clients, "`clients_per_round` is {cohort}, but `partition.clients` is only {clients}");
+        experiment.client.check_work(partition.iter().map(Vec::len).max().unwrap_or(0))?;
         let validates = experiment.data.validation.is_some() && experiment.evaluate_every > 0;
         let metrics = trainer.metrics(&Tally::default(), &dataset.classes).into_iter().map(|(name, _)| name);
         experiment

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
@@ -47,12 +48,12 @@ impl Encoder {
             let field = sources[index].and_then(|source| {
                 let Filled { text, spans } = &texts[source];
                 // A token may start with the template's space and still be the field's.
-                let span = spans.iter().position(|span| {
-                    (span.start..=span.end).contains(&end)
-                        && text
-                            .get(start..span.start)
-                            .is_none_or(|before| before.trim().is_empty() && end > span.start || before.is_empty())
-                })?;
+                let holds = |span: &Range<usize>| match text.get(start..span.start).filter(|before| !before.is_empty())
+                {
+                    Some(before) => before.trim().is_empty() && end > span.start,
+                    None => start >= span.start,
+                };
+                let span = spans.iter().position(|span| end <= span.end && holds(span))?;
                 Some(source * texts[0].spans.len() + span)
             });
             Token {

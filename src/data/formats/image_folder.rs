@@ -11,9 +11,11 @@ use super::Images;
 use crate::data::Remarks;
 
 const CHANNELS: usize = 3;
+const LONGEST_SIDE: usize = 4096;
 
 /// Every image becomes RGB. Given `side`, each is scaled to cover a square of that side, and cropped to it.
 pub fn read(folder: &Path, side: Option<usize>, remarks: &mut Remarks) -> Result<Images> {
+    ensure!(side.is_none_or(|side| side <= LONGEST_SIDE), "`data.image_size` is over the limit of {LONGEST_SIDE}");
     let (files, labels) = list(folder, remarks)?;
     let shown = |file: &Path| file.strip_prefix(folder).unwrap_or(file).display().to_string();
     let open = |file: &Path| {
