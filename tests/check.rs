@@ -84,7 +84,8 @@ fn check_gives_a_runs_figures_and_writes_nothing() {
         |more: &[&str]| scratch.command(1, &[&["check", "experiment.yaml", "--set", "partition=iid"], more].concat());
     let said = scratch.finish("", check(&["--gpu-mapping-key", "big"])).said;
     for expected in [
-        "examples: 90 train, 30 test; 4 classes",
+        r#"90 train, 30 test"#,
+        r#"classes:  4: ["0", "1", "2", "3"]"#,
         "5 of 6 a round, with 15 to 15 examples each",
         "54,004 trainable, 0 frozen",
         "1.08 MB up and 1.08 MB down a round",

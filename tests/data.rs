@@ -56,6 +56,21 @@ fn every_way_of_saving_a_table_gives_the_same_run() {
 }
 
 #[test]
+fn tagged_words_are_the_same_as_conll_and_in_either_kind_of_tsv() {
+    let scratch = Scratch::new();
+    let files = [
+        ("words.txt", "go O\nhome B-place\n\nat O\nsix B-time\n"),
+        ("words.tsv", "word\ttag\ngo\tO\nhome\tB-place\n\nat\tO\nsix\tB-time\n"),
+        ("sentences.tsv", "tokens\ttags\ngo home\tO B-place\nat six\tO B-time\n"),
+    ];
+    let runs = files.map(|(name, text)| {
+        scratch.write(name, text);
+        scratch.run(&on_file("tagging", "bert-token", name), 1, &[])
+    });
+    runs.iter().for_each(|run| run.assert_identical_to(&runs[0]));
+}
+
+#[test]
 fn bad_input_gets_one_error_with_its_file_and_line_on_any_number_of_ranks() {
     let scratch = Scratch::new();
     for (task, file, content, ranks, expected) in [
@@ -82,6 +97,9 @@ fn bad_input_gets_one_error_with_its_file_and_line_on_any_number_of_ranks() {
             1,
             "j.jsonl: line 1: 2 words have 1 tags",
         ),
+        ("tagging", "stray.txt", "a B-x\nb I-x\n\nc O\nd 0\n", 1, "at line 4 has the tag `0`"),
+        ("tagging", "words.csv", "tokens,tags\na,O\nb,B-x\n", 1, "each of its sentences has one word"),
+        ("tagging", "trees.conllu", "1\ta\n", 1, "conllu files are not read"),
         ("lm", "k.txt", "text", 1, "an encoder cannot predict the next token"),
     ] {
         scratch.write(file, content);
@@ -97,6 +115,8 @@ fn settings_that_do_not_fit_the_data_or_the_model_are_refused() {
         ("data.train=absent.csv", "absent.csv: cannot read it"),
         ("data.label=intnet", "`data.label`: unknown column `intnet`; did you mean `intent`?"),
         ("data.text={text}", "needs quotes"),
+        ("data.prompt=text", "`data.prompt` is not read by classification"),
+        ("data.image_size=8", "only for folders of images"),
         ("data.max_length=161", "reads at most 160 tokens"),
         ("data.max_length=2", "leaves no room"),
         ("client.steps=99999999999", "over the limit of 100000000"),
@@ -137,7 +157,7 @@ fn a_model_setting_that_is_not_implemented_is_refused() {
 #[test]
 fn rows_that_are_cut_or_unusable_are_counted() {
     let scratch = Scratch::new();
-    scratch.write("train.csv", "text,label\na,x\n,x\nb,\n ,y\nthis one is far too long to fit,y\n");
+    scratch.write("train.csv", "text,label\na,x\n,x\nb,\n ,y\nthis one is far too long to fit,y\nc,NaN\n");
     scratch.write("test.csv", "text,label\na,x\nb,new\n");
     let run = scratch.run(
         &on_file("classification", "bert-example", "train.csv"),
@@ -146,7 +166,7 @@ fn rows_that_are_cut_or_unusable_are_counted() {
     );
     assert_says(&run.said, "train.csv: rows cut to `data.max_length`: 1 (first at line 6)");
     assert_says(&run.said, "train.csv: rows left out for having no text: 2 (first at line 3)");
-    assert_says(&run.said, "train.csv: rows left out for having no label: 1 (first at line 4)");
+    assert_says(&run.said, "train.csv: rows left out for having no label: 2 (first at line 4)");
     assert_says(&run.said, "test.csv: labels that training never saw, which count as mistakes: 1 (first at line 3)");
     assert!(run.last("examples") == 2.0 && run.last("test_accuracy") <= 0.5);
 }

@@ -35,6 +35,8 @@ fn a_silent_rank_is_named() {
         let (status, said) = job.end();
         assert!(status == Some(1) && said.matches("error: ").count() == 1, "{said}");
         assert_says(&said, &format!("error: rank {rank} on {} has been silent for 3 s", fedmpi::cluster::host_name()));
+        // Rank 0 saves what it has, unless it is the silent one.
+        assert!(rank == 0 || scratch.path(&format!("run/checkpoint/values-{}.safetensors", job.rounds())).exists());
     }
 }
 
@@ -64,9 +66,9 @@ fn running_out_of_memory_on_every_worker_is_told_once() {
 }
 
 #[test]
-fn divergence_names_the_round_and_the_client_and_keeps_the_checkpoint() {
+fn divergence_names_the_round_and_the_client_and_saves_the_round_before() {
     let scratch = Scratch::new();
-    let sets = ["client.lr=30", "rounds=99", "checkpoint.every=1", "evaluate_every=0", "client.steps=1"];
+    let sets = ["client.lr=30", "rounds=99", "evaluate_every=0", "client.steps=1"];
     let error = only_error(scratch.run_command("run", &scratch.image_experiment("mlp"), 3, &sets));
     let saved: serde_json::Value =
         serde_json::from_slice(&fs::read(scratch.path("run/checkpoint/manifest.json")).unwrap()).unwrap();
@@ -76,6 +78,14 @@ fn divergence_names_the_round_and_the_client_and_keeps_the_checkpoint() {
         "{error}"
     );
     assert_says(&error, "lower `client.lr`");
+}
+
+#[test]
+fn a_run_that_fails_in_its_first_round_can_be_mended_in_place() {
+    let scratch = Scratch::new();
+    let command = |rate| scratch.run_command("run", &scratch.image_experiment("mlp"), 1, &[rate]);
+    assert_says(&only_error(command("client.lr=1e30")), "round 1: ");
+    assert_eq!(scratch.finish("run", command("client.lr=0.1")).metrics().len(), 2);
 }
 
 #[test]

@@ -6,6 +6,8 @@ use super::say;
 use crate::federation::{Memory, Traffic};
 use crate::run::Overview;
 
+const CLASSES_NAMED: usize = 12;
+
 fn count(number: usize) -> HumanCount {
     HumanCount(number as u64)
 }
@@ -16,13 +18,15 @@ fn bytes(number: usize) -> DecimalBytes {
 
 /// What every run says at its start.
 pub fn show(overview: &Overview) {
-    let Overview {
-        examples, classes, clients, clients_per_round, client_sizes, trainable_values, frozen_values, ..
-    } = *overview;
+    let Overview { examples, clients, clients_per_round, client_sizes, trainable_values, frozen_values, .. } =
+        *overview;
     let present = examples.iter().filter(|(_, size)| *size > 0);
     let examples: Vec<String> = present.map(|(split, size)| format!("{} {}", count(*size), split.name())).collect();
-    let classes = if classes > 0 { format!("; {classes} classes") } else { String::new() };
-    say(format_args!("examples: {}{classes}", examples.join(", ")));
+    say(format_args!("examples: {}", examples.join(", ")));
+    if let classes @ [_, ..] = &overview.classes[..] {
+        let more = if classes.len() > CLASSES_NAMED { " and others" } else { "" };
+        say(format_args!("classes:  {}: {:?}{more}", classes.len(), &classes[..classes.len().min(CLASSES_NAMED)]));
+    }
     let [least, median, most] = client_sizes.map(count);
     let (cohort, clients) = (count(clients_per_round), count(clients));
     say(format_args!(

@@ -4,7 +4,7 @@
 //! tells rank 0, which prints the first report that it gets, so a fault that hits every worker is still told once.
 
 use std::io::Write;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -15,7 +15,16 @@ use super::link;
 use super::watch::Notice;
 
 /// How long a worker leaves rank 0 to speak for it.
-const PATIENCE: Duration = Duration::from_secs(4);
+const PATIENCE: Duration = Duration::from_secs(7);
+/// How long a failed job may take to save what it has.
+const GRACE: Duration = Duration::from_secs(4);
+
+static SALVAGE: Mutex<Option<Box<dyn FnOnce() + Send>>> = Mutex::new(None);
+
+/// On rank 0: if any rank fails, `salvage` gets a few seconds on another thread before the job ends.
+pub fn on_failure(salvage: impl FnOnce() + Send + 'static) {
+    *SALVAGE.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(salvage));
+}
 
 /// Ends every rank with status 1 and one message.
 pub fn fail(message: &str) -> ! {
@@ -71,6 +80,14 @@ pub fn fail_on_panic() {
 pub(super) fn abort(message: &str) -> ! {
     let _only = last_word();
     drop(writeln!(std::io::stderr(), "error: {message}"));
+    if let Some(salvage) = SALVAGE.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        let (finish, is_finished) = mpsc::channel();
+        drop(thread::Builder::new().spawn(move || {
+            salvage();
+            finish.send(())
+        }));
+        _ = is_finished.recv_timeout(GRACE);
+    }
     if link::RANK.get().is_some() {
         link::try_call(|world| world.abort(1));
     }

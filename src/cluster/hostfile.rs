@@ -45,9 +45,11 @@ impl Mapping {
         let (lines, ranks) = (parse(text)?, self.slots.len());
         let mut placed: Vec<&str> = Vec::new();
         for (host, slots) in &lines {
-            // A lone host takes all ranks. Among several, launchers differ on what a bare name holds.
+            // A lone host takes all ranks. A repeated name is one slot each time. Otherwise launchers differ on what a bare name holds.
+            let is_repeated = lines.iter().filter(|(other, _)| other == host).count() > 1;
             let slots = slots
                 .or((lines.len() == 1).then_some(ranks))
+                .or(is_repeated.then_some(1))
                 .with_context(|| format!("give `{host}` its number of slots"))?;
             placed.extend(std::iter::repeat_n(host, slots.min(ranks - placed.len())));
         }
@@ -57,7 +59,12 @@ impl Mapping {
         self.gpus_on(&hosts)?;
 
         // Under real names the order is free. A label must not be split over two hosts.
-        let has_real_names = self.slots.iter().all(|slot| hosts.keys().any(|host| is_same_host(host, &slot.host)));
+        let has_real_names = self.slots.iter().all(|slot| lines.iter().any(|(host, _)| is_same_host(host, &slot.host)));
+        let is_unused =
+            |slot: &&super::Slot| has_real_names && !hosts.keys().any(|host| is_same_host(host, &slot.host));
+        if let Some(slot) = self.slots.iter().find(is_unused) {
+            bail!("the hosts before {} have slots for all {ranks} ranks, so none would start there", slot.host);
+        }
         for rank in (1..ranks).filter(|_| !has_real_names) {
             let (label, before, host) = (&self.slots[rank].host, placed[rank - 1], placed[rank]);
             if *label == self.slots[rank - 1].host && host != before {
@@ -76,12 +83,19 @@ impl Mapping {
 fn parse(text: &str) -> Result<Vec<(&str, Option<usize>)>> {
     let mut hosts = Vec::new();
     for (content, line) in text.lines().zip(1..) {
-        let mut words =
-            content.split('#').next().unwrap_or_default().split([' ', '\t', '=']).filter(|word| !word.is_empty());
-        let Some(first) = words.next() else { continue };
+        let words: Vec<&str> = content
+            .split('#')
+            .next()
+            .unwrap_or_default()
+            .split([' ', '\t', '='])
+            .filter(|word| !word.is_empty())
+            .collect();
+        let Some(&first) = words.first() else { continue };
+        let value_of =
+            |key| words.iter().position(|word| *word == key).map(|at| words.get(at + 1).copied().unwrap_or_default());
         let (host, slots) = match first.split_once(':') {
             Some((host, slots)) => (host, Some(slots)),
-            None => (first, words.any(|word| word == "slots").then(|| words.next().unwrap_or_default())),
+            None => (first, value_of("slots").or(value_of("max_slots")).or(value_of("max-slots"))),
         };
         let slots = slots
             .map(str::parse)
@@ -118,12 +132,16 @@ mod tests {
 
     #[test]
     fn other_files_fit_only_if_ranks_land_together_as_mapped() {
-        for text in ["a.lab:1\nb.lab:3", "# two\nx slots = 3 max_slots=8\ny slots=9 # big\n", "localhost"] {
+        for text in
+            ["a.lab:1\nb.lab:3", "# two\nx slots = 3 max_slots=8\ny slots=9 # big\n", "localhost", "b\nb\nb\na:1"]
+        {
             mapping().fits(text).unwrap();
         }
         for (text, expected) in [
             ("b:2\na:2", "places 1 ranks on a, but 2"),
             ("x:2\ny:2", "starts rank 2 on y"),
+            ("b:8\na:8", "none would start there"),
+            ("x max_slots=2", "it has 2 slots"),
             ("x:3", "it has 3 slots"),
             ("x\ny", "give `x` its number of slots"),
             ("x slots=many", "line 1"),

@@ -57,6 +57,11 @@ impl Mapping {
         if labels.len() != hosts.len()
             || hosts.keys().filter_map(|host| label_of(host)).collect::<BTreeSet<_>>() != labels
         {
+            if hosts.len() < labels.len() && hosts.keys().all(|host| label_of(host).is_some()) {
+                log::warn!(
+                    "{origin} also names hosts that have no rank of this job, so its hosts are taken as mere labels"
+                );
+            }
             return Ok(gpus);
         }
         for (host, ranks) in hosts {

@@ -13,7 +13,7 @@ mod signals;
 mod watch;
 mod world;
 
-pub use ending::{fail, fail_on_panic, stop};
+pub use ending::{fail, fail_on_panic, on_failure, stop};
 pub use hostfile::HostfileFormat;
 pub use launcher::{host_name, is_watched};
 pub use mapping::{Mapping, Slot};

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use libc::{SIGINT, SIGTERM, SIGUSR1};
+use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 
 /// `EX_TEMPFAIL`: the job saved its work, and should be started again.
 const REQUEUE: i32 = 75;
@@ -47,7 +47,10 @@ impl fmt::Display for Interruption {
 
 /// Every rank needs this, because launchers pass signals on to all of them.
 pub(super) fn catch() -> Result<()> {
-    for signal in [SIGUSR1, SIGTERM, SIGINT] {
+    for signal in [SIGUSR1, SIGUSR2, SIGTERM, SIGINT, SIGHUP]
+        .into_iter()
+        .filter(|&signal| signal != SIGHUP || !is_ignored(signal))
+    {
         // SAFETY: the handler only touches an atomic, and ends the process at a second Ctrl-C.
         unsafe {
             signal_hook::low_level::register(signal, move || {
@@ -59,6 +62,15 @@ pub(super) fn catch() -> Result<()> {
         };
     }
     Ok(())
+}
+
+/// As under `nohup`.
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: with no new action, the call only fills in the present one.
+    unsafe {
+        let mut present: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut present) == 0 && present.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 pub(super) fn record(signal: i32) {

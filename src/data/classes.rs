@@ -90,6 +90,12 @@ impl Labeller {
         Ok(numbered)
     }
 
+    /// Whether the label is empty, or what pandas and spreadsheets write for a missing value.
+    pub fn is_missing(&self, Label { name, .. }: &Label) -> bool {
+        ["", "NaN", "nan", "N/A", "#N/A", "<NA>"].contains(&&**name)
+            && !self.given.iter().flatten().any(|given| given == name)
+    }
+
     pub fn finish(self) -> Classes {
         self.classes
     }
@@ -110,6 +116,15 @@ impl Labeller {
             "it has {} classes, over the limit of {MOST_CLASSES}; check `data.label`",
             seen.len()
         );
+        // Single letters in both cases are classes of their own in data such as EMNIST.
+        let mut spellings = HashMap::new();
+        for name in seen.iter().filter(|name| name.chars().count() > 1) {
+            if let Some(twin) = spellings.insert(name.to_lowercase(), name) {
+                bail!(
+                    "the labels `{twin}` and `{name}` differ only in case; spell them alike, or list both in `data.labels`"
+                );
+            }
+        }
         let mut names: Vec<String> = seen.into_iter().cloned().collect();
         let as_number = |name: &str| name.parse::<f64>().ok().filter(|number| number.is_finite());
         if names.iter().all(|name| as_number(name).is_some()) {
@@ -136,6 +151,17 @@ mod tests {
     fn numbers_sort_as_numbers_and_names_as_text() {
         assert_eq!(number(&mut Labeller::new(None, vec![]), "10, 2,2.0,-1").unwrap(), [2, 1, 1, 0]);
         assert_eq!(number(&mut Labeller::new(None, vec![]), "b,10,2").unwrap(), [2, 0, 1]);
+    }
+
+    #[test]
+    fn two_spellings_of_a_class_are_refused() {
+        assert!(
+            number(&mut Labeller::new(None, vec![]), "Good,bad,good")
+                .unwrap_err()
+                .to_string()
+                .contains("`Good` and `good`")
+        );
+        assert_eq!(number(&mut Labeller::new(None, vec![]), "a,A").unwrap(), [1, 0]);
     }
 
     #[test]

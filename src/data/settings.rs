@@ -36,6 +36,24 @@ pub struct DataSettings {
     pub response: Option<Name>,
 }
 
+impl DataSettings {
+    /// Fails if a key that only some tasks read is set, and is not among those that the `reader` does read.
+    pub fn allow_only(&self, keys: &[&str], reader: &str) -> anyhow::Result<()> {
+        let given = [
+            ("text", self.text.is_some()),
+            ("label", self.label.is_some()),
+            ("labels", self.labels.is_some()),
+            ("prompt", self.prompt.is_some()),
+            ("response", self.response.is_some()),
+            ("max_length", self.max_length.is_some()),
+        ];
+        match given.iter().find(|(key, is_set)| *is_set && !keys.contains(key)) {
+            Some((key, _)) => anyhow::bail!("`data.{key}` is not read by {reader}, which reads: {}", keys.join(", ")),
+            None => Ok(()),
+        }
+    }
+}
+
 /// Where test or validation examples come from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Value")]

@@ -21,6 +21,10 @@ const GROUP_BYTES_ON_CPU: usize = 16 << 20;
 /// The activations of one stage of an evaluation batch.
 const EVALUATION_BYTES_ON_CPU: usize = 32 << 20;
 
+/// A score comes with three temporaries of its size, and all four may take half of the memory that groups leave.
+const BYTES_FOR_EACH_SCORE: usize = 8 * size_of::<f32>();
+const MOST_SCORES_ON_GPU: usize = 1 << 28;
+
 /// A client's part in a round.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Assignment {
@@ -40,7 +44,7 @@ pub struct Worker<'a> {
 impl<'a> Worker<'a> {
     /// `gpu_memory` is this rank's share of the device's total. Free memory would make runs unrepeatable.
     pub fn new(
-        learner: Learner<'a>,
+        mut learner: Learner<'a>,
         population: Population<'a>,
         group_size: Option<NonZeroUsize>,
         gpu_memory: Option<usize>,
@@ -49,6 +53,11 @@ impl<'a> Worker<'a> {
         // Half of what the weights leave is kept for the scores, for libtorch's scratch space and for error in the estimate.
         let on_gpu = gpu_memory.map(|bytes| bytes.saturating_sub(memory.weights) / 2);
         let fitting = on_gpu.unwrap_or(GROUP_BYTES_ON_CPU) / memory.per_client;
+        // Some of libtorch's GPU kernels count a tensor's values in 32 bits.
+        let fitting = fitting.min(i32::MAX as usize / model.layout.trainable_values() as usize);
+        if let Some(bytes) = on_gpu {
+            learner.most_scores = (bytes / BYTES_FOR_EACH_SCORE).clamp(learner.most_scores, MOST_SCORES_ON_GPU);
+        }
         Ok(Self {
             frozen: model.frozen_weights(learner.device)?,
             group_size: group_size.map_or(fitting.max(1), usize::from),

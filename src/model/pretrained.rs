@@ -53,7 +53,7 @@ impl Pretrained {
     /// The files that decide what the model computes.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
         let weights = super::stored::file_names(&self.folder)?;
-        let names = [CONFIG, super::tokenizer::DEFINITION].into_iter().chain(weights.iter().map(String::as_str));
+        let names = [CONFIG].into_iter().chain(super::tokenizer::FILES).chain(weights.iter().map(String::as_str));
         Ok(names.map(|name| self.folder.join(name)).filter(|path| path.exists()).collect())
     }
 

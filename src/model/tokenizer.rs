@@ -6,7 +6,7 @@ use tokenizers::{DecoderWrapper, EncodeInput, Encoding};
 
 use super::pretrained::{Pretrained, read_json};
 
-pub(super) const DEFINITION: &str = "tokenizer.json";
+const DEFINITION: &str = "tokenizer.json";
 pub(super) const SETTINGS: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 /// Fetched with a model, and copied beside a trained one.

@@ -96,7 +96,9 @@ impl Checkpoints {
     pub fn latest(&self) -> Result<Option<Manifest>> {
         match Manifest::read(&self.0.join(MANIFEST)) {
             Ok(None) if self.0.join(PREVIOUS).exists() => Err(self.damaged(MANIFEST, anyhow::anyhow!("it is missing"))),
-            Err(error) if !error.is::<LaterFormat>() => Err(self.damaged(MANIFEST, error)),
+            Err(error) if !error.is::<LaterFormat>() && !error.is::<std::io::Error>() => {
+                Err(self.damaged(MANIFEST, error))
+            }
             result => result,
         }
     }

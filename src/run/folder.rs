@@ -5,11 +5,12 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use tch::Tensor;
 
 use super::checkpoint::{Checkpoints, Manifest};
 use super::durable;
+use super::earlier::Earlier;
 use super::identity::Identity;
 use super::lock::Lock;
 use super::record::Record;
@@ -18,61 +19,7 @@ use crate::model::Model;
 
 pub const MODEL: &str = "model";
 const BEST_MODEL: &str = "models/best";
-const METRICS: &str = "metrics.jsonl";
-
-/// What a folder holds of an experiment.
-pub struct Earlier {
-    manifest: Manifest,
-    /// One for each round up to the checkpoint.
-    pub records: Vec<Record>,
-    metrics_length: usize,
-}
-
-impl Earlier {
-    /// Changes nothing. `None` for a folder that is empty or absent, and an error for one that holds anything else.
-    pub fn find(path: &Path, identity: &Identity) -> Result<Option<Self>> {
-        let find = || {
-            let checkpoints = checkpoints_in(path);
-            let Some(manifest) = checkpoints.latest()? else {
-                // SLURM may already be writing its log there.
-                let is_ours = |name: &str| {
-                    name == "checkpoint" && checkpoints.are_unused().is_ok_and(|unused| unused)
-                        || name.starts_with("slurm-")
-                };
-                let is_free = !path.exists()
-                    || path
-                        .read_dir()?
-                        .all(|entry| entry.is_ok_and(|entry| is_ours(&entry.file_name().to_string_lossy())));
-                ensure!(is_free, "it is not empty, and holds no checkpoint; choose another --output");
-                return Ok(None);
-            };
-            identity.continues(&manifest.identity)?;
-            let bytes = if manifest.round > 0 { fs::read(path.join(METRICS)).context(METRICS)? } else { Vec::new() };
-            let lines: Vec<&[u8]> = bytes.split_inclusive(|&byte| byte == b'\n').take(manifest.round).collect();
-            let records: Vec<Record> = lines
-                .iter()
-                .filter(|line| line.ends_with(b"\n"))
-                .map_while(|line| serde_json::from_slice(line).ok())
-                .collect();
-            let whole = records.iter().zip(1..).take_while(|(record, round)| record.round == *round).count();
-            let rounds = manifest.round;
-            ensure!(
-                whole == rounds,
-                "{METRICS} is damaged at line {}, and the checkpoint needs {rounds} lines; restore it from a copy",
-                whole + 1
-            );
-            Ok(Some(Self { manifest, records, metrics_length: lines.iter().map(|line| line.len()).sum() }))
-        };
-        find().with_context(|| name(path))
-    }
-
-    /// Whether nothing is left to do for the experiment.
-    pub fn finishes(&self, identity: &Identity, path: &Path) -> bool {
-        self.manifest.is_finished()
-            && self.manifest.round == identity.experiment.rounds.get()
-            && path.join(MODEL).exists()
-    }
-}
+pub const METRICS: &str = "metrics.jsonl";
 
 pub struct RunFolder {
     path: PathBuf,
@@ -85,6 +32,8 @@ pub struct RunFolder {
     /// The last complete round, and the values after it, which no one changes in place.
     round: usize,
     values: Tensor,
+    /// Folders that the last complete round's model should go to.
+    due_models: Vec<PathBuf>,
     first_round: usize,
     best_merit: Option<f64>,
 }
@@ -110,6 +59,13 @@ impl RunFolder {
         if manifest.is_finished() {
             manifest.unwritten_models.push(MODEL.into());
         }
+        for round in 1..=manifest.round {
+            match identity.experiment.checkpoint.folder_kept_for(round).filter(|kept| !path.join(kept).exists()) {
+                Some(kept) if round == manifest.round => manifest.unwritten_models.push(kept),
+                Some(_) => log::warn!("`checkpoint.keep` names round {round}, which is past, and whose model is gone"),
+                None => {}
+            }
+        }
         checkpoints.commit(&manifest)?;
         durable::replace_text(&path.join("config.yaml"), &identity.experiment.to_yaml()?)?;
         let metrics = File::options().create(true).append(true).open(path.join(METRICS));
@@ -129,6 +85,7 @@ impl RunFolder {
             saved_at: Instant::now(),
             round,
             values,
+            due_models: Vec::new(),
             first_round: round + 1,
             best_merit,
         };
@@ -170,14 +127,13 @@ impl RunFolder {
             experiment.checkpoint.merit(record).filter(|&merit| self.best_merit.is_none_or(|best| merit > best));
         self.best_merit = merit.or(self.best_merit);
         let last = (self.round == experiment.rounds.get()).then(|| MODEL.into());
-        let models: Vec<PathBuf> =
-            [experiment.checkpoint.folder_kept_for(self.round), merit.map(|_| BEST_MODEL.into()), last]
-                .into_iter()
-                .flatten()
-                .collect();
-        if !models.is_empty() || experiment.checkpoint.is_due(self.round, self.saved_at.elapsed()) {
+        self.due_models = [experiment.checkpoint.folder_kept_for(self.round), merit.map(|_| BEST_MODEL.into()), last]
+            .into_iter()
+            .flatten()
+            .collect();
+        if !self.due_models.is_empty() || experiment.checkpoint.is_due(self.round, self.saved_at.elapsed()) {
             // The checkpoint comes first, so that a job that dies among the models leaves the next one to write them.
-            self.save_with(models)?;
+            self.save()?;
             self.write_models(model)?;
         }
         Ok(())
@@ -185,15 +141,14 @@ impl RunFolder {
 
     /// Saves the last complete round, unless it is saved already.
     pub fn save(&mut self) -> Result<()> {
-        if self.round > self.saved.round { self.save_with(Vec::new()) } else { Ok(()) }
-    }
-
-    fn save_with(&mut self, unwritten_models: Vec<PathBuf>) -> Result<()> {
+        if self.round == self.saved.round {
+            return Ok(());
+        }
         let save = || {
             self.lock.confirm()?;
             self.metrics.sync_data().with_context(|| cannot_write_metrics(&self.path))?;
             let mut manifest = self.checkpoints.store(&self.saved, self.round, &self.values, &self.layout)?;
-            manifest.unwritten_models = unwritten_models;
+            manifest.unwritten_models.clone_from(&self.due_models);
             self.lock.confirm()?;
             self.checkpoints.commit(&manifest).map(|()| manifest)
         };
@@ -216,11 +171,11 @@ impl RunFolder {
     }
 }
 
-fn checkpoints_in(path: &Path) -> Checkpoints {
+pub fn checkpoints_in(path: &Path) -> Checkpoints {
     Checkpoints(path.join("checkpoint"))
 }
 
-fn name(path: &Path) -> String {
+pub fn name(path: &Path) -> String {
     format!("the run folder {}", path.display())
 }
 

@@ -1,17 +1,18 @@
 //! A job, from the experiment file to the trained model.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
-use super::folder::{Earlier, MODEL, RunFolder};
+use super::earlier::Earlier;
+use super::folder::{MODEL, RunFolder};
+use super::guard::GuardedFolder;
 use super::identity::Identity;
 use super::plan::{Parts, Plan};
 use super::{Override, Overview, Record, Registries};
-use crate::cluster::{self, Interruption, Seat, World};
+use crate::cluster::{Seat, World};
 use crate::data::Split;
 use crate::federation::{Federation, Worker};
 use crate::task::Learner;
@@ -31,10 +32,6 @@ pub struct Job<'a> {
     pub registries: &'a Registries,
 }
 
-/// The run folder, shared with the thread that saves it when the job is interrupted. Empty until the folder is open.
-#[derive(Clone, Default)]
-struct SharedFolder(Arc<Mutex<Option<RunFolder>>>);
-
 impl Job<'_> {
     /// Does all that a job of this many ranks would do before its first round, but writes nothing to the run folder.
     pub fn check(&self, ranks: Option<usize>) -> Result<Overview> {
@@ -52,10 +49,9 @@ impl Job<'_> {
         time_limit: Option<Duration>,
         observer: &mut dyn Observer,
     ) -> Result<()> {
-        let (folder, mut identity) = (SharedFolder::default(), None);
+        let (folder, mut identity) = (GuardedFolder::default(), None);
         let plan = world.share(|| {
-            let shared = folder.clone();
-            cluster::on_interruption(time_limit, move |interruption| shared.interrupt(interruption));
+            folder.guard(time_limit);
             let plan = Plan::new(self.file, self.overrides, self.registries)?;
             let identity = identity.insert(Identity::of(&plan.experiment, &plan.source)?);
             let finished =
@@ -84,26 +80,17 @@ impl Job<'_> {
         plan.warn_of_idle_workers(world.size());
         let (opened, mut records) = RunFolder::open(&self.output, &identity, &parts.model)?;
         let (done, mut federation) = (opened.round(), federation(opened.values())?);
-        *folder.lock() = Some(opened);
+        folder.set(opened);
         observer.began(&Overview::new(&plan, &parts, done));
         let mut last = records.pop();
-        let mut rounds = || {
-            for round in done + 1..=plan.experiment.rounds.get() {
-                let record = last.insert(play(&mut federation, &plan, &parts, round)?);
-                folder.lock().as_mut().expect("the folder is open").add_round(
-                    record,
-                    federation.values(),
-                    &parts.model,
-                )?;
-                observer.finished_round(record);
-            }
-            Ok(())
-        };
-        // The next job need not wait for the lock of one that failed.
-        rounds().inspect_err(|_: &anyhow::Error| drop(folder.lock().take()))?;
+        for round in done + 1..=plan.experiment.rounds.get() {
+            let record = last.insert(play(&mut federation, &plan, &parts, round)?);
+            folder.with(|folder| folder.add_round(record, federation.values(), &parts.model))?;
+            observer.finished_round(record);
+        }
         observer.finished(&last.expect("a run has a round"), &self.output.join(MODEL));
         federation.finish()?;
-        folder.lock().iter_mut().for_each(RunFolder::release);
+        folder.with(RunFolder::release);
         Ok(())
     }
 }
@@ -125,32 +112,4 @@ fn play(federation: &mut Federation, plan: &Plan, parts: &Parts, round: usize) -
     }
     record.seconds = began.elapsed().as_secs_f64();
     Ok(record)
-}
-
-impl SharedFolder {
-    fn lock(&self) -> MutexGuard<'_, Option<RunFolder>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Saves the last complete round and ends the job, without waiting for the round that is under way.
-    fn interrupt(&self, interruption: Interruption) {
-        // The guard is held to the end, so that no further round is recorded.
-        let mut guard = self.lock();
-        if guard.as_ref().is_some_and(RunFolder::is_finished) {
-            return;
-        }
-        let saved =
-            guard.take().filter(RunFolder::has_advanced).map(|mut folder| folder.save().map(|()| folder.round()));
-        match saved {
-            Some(Ok(round)) => log::info!(
-                "stopped by {interruption}; round {round} is saved, and the same command carries on from there"
-            ),
-            Some(Err(error)) => cluster::fail(&format!("{error:#}")),
-            None if interruption.requeues() => cluster::fail(&format!(
-                "{interruption} came before this job had completed a round, so another like it would not either; give it more time"
-            )),
-            None => {}
-        }
-        cluster::stop(interruption.status())
-    }
 }

@@ -2,8 +2,10 @@
 
 mod checkpoint;
 mod durable;
+mod earlier;
 mod experiment;
 mod folder;
+mod guard;
 mod identity;
 mod job;
 mod lock;

@@ -9,7 +9,7 @@ pub struct Overview {
     /// Those that the run folder holds already.
     pub rounds_done: usize,
     pub examples: [(Split, usize); 3],
-    pub classes: usize,
+    pub classes: Vec<String>,
     pub clients: usize,
     pub clients_per_round: usize,
     /// The least, median and most examples that a client has.
@@ -31,7 +31,7 @@ impl Overview {
             rounds_done,
             examples: [Split::Train, Split::Validation, Split::Test]
                 .map(|split| (split, plan.dataset.examples.get(split).len())),
-            classes: plan.dataset.classes.predictable().len(),
+            classes: plan.dataset.classes.predictable().to_vec(),
             clients: sizes.len(),
             clients_per_round: population.per_round,
             client_sizes: [0, sizes.len() / 2, sizes.len() - 1].map(|place| sizes[place]),

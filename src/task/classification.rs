@@ -33,13 +33,19 @@ const BOTH: usize = 2;
 
 impl Trainer for Classification {
     fn prepare(&self, data: &mut DataSettings, model: Option<&Pretrained>, seed: Seed) -> Result<Dataset> {
+        match model {
+            Some(_) => data.allow_only(&["text", "label", "labels", "max_length"], "classification")?,
+            None => data.allow_only(&["labels"], "a built-in model of images")?,
+        }
         let mut labeller = Labeller::new(data.labels.as_deref(), model.map(Pretrained::classes).unwrap_or_default());
         let encoder = model.map(|model| Encoder::new(data, Some(model))).transpose()?;
         let mut image_shape = None;
         let examples = Splits::load(data, seed, |path, data, remarks| {
             let (contents, labels): (Vec<Content>, Vec<Label>) =
                 match (data::read(path, data, None, remarks)?, &encoder) {
-                    (Rows::Table(table), Some(encoder)) => texts(&table, data, encoder, remarks)?.into_iter().unzip(),
+                    (Rows::Table(table), Some(encoder)) => {
+                        texts(&table, data, encoder, &labeller, remarks)?.into_iter().unzip()
+                    }
                     (Rows::Images(images), None) => {
                         let (own, first) = (images.shape, *image_shape.get_or_insert(images.shape));
                         ensure!(
@@ -98,6 +104,7 @@ fn texts(
     table: &Table,
     data: &mut DataSettings,
     encoder: &Encoder,
+    labeller: &Labeller,
     remarks: &mut Remarks,
 ) -> Result<Vec<(Content, Label)>> {
     let usual_pair = || {
@@ -112,8 +119,8 @@ fn texts(
     let label = Field::new(table, "label", table.infer("label", &mut data.label, || table.first_of(USUAL_LABELS))?)?;
     convert(table, remarks, |row| {
         let texts = fields.iter().map(|field| field.fill(row)).collect::<Result<Vec<_>>>()?;
-        let (label, mut tokens) = (label.fill(row)?, encoder.encode(&texts, true)?);
-        if label.is_blank() {
+        let (label, mut tokens) = (Label::new(&label.fill(row)?.text, row.line), encoder.encode(&texts, true)?);
+        if labeller.is_missing(&label) {
             return Ok(Converted::left_out("rows left out for having no label"));
         }
         if texts.iter().all(data::Filled::is_blank) || tokens.length() == 0 {
@@ -123,7 +130,7 @@ fn texts(
         // An encoder sums a text up in its first token, and only a decoder's last token has seen all of it.
         let read = vec![if encoder.is_causal { tokens.length() as u32 - 1 } else { 0 }];
         let sequence = Sequence { tokens: tokens.ids(), second_segment: tokens.second_segment(), read };
-        Ok(Converted(Some((Content::Text(vec![sequence]), Label::new(&label.text, row.line))), remark))
+        Ok(Converted(Some((Content::Text(vec![sequence]), label)), remark))
     })
 }
 

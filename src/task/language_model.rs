@@ -19,6 +19,7 @@ pub struct LanguageModel {}
 
 impl Trainer for LanguageModel {
     fn prepare(&self, data: &mut DataSettings, model: Option<&Pretrained>, seed: Seed) -> Result<Dataset> {
+        data.allow_only(&["text", "prompt", "response", "max_length"], "lm")?;
         let encoder = Encoder::new(data, model)?;
         ensure!(
             encoder.is_causal,
@@ -64,7 +65,7 @@ fn documents(table: &Table, data: &mut DataSettings, encoder: &Encoder, remarks:
         if text.is_blank() {
             return Ok(Converted::left_out("rows left out for having no text"));
         }
-        let ids = [encoder.encode(&[text], true)?.open_ended().ids(), vec![end]].concat();
+        let ids = [encoder.encode_document(&text.text)?, vec![end]].concat();
         let window = |start: usize| predicting(&ids[start..ids.len().min(start + encoder.max_length + 1)], 1);
         Ok(Converted(Some((0..ids.len() - 1).step_by(encoder.max_length).map(window).collect::<Vec<_>>()), None))
     })?;

@@ -7,8 +7,7 @@ use super::{Dataset, Tally, Trainer};
 use crate::compute::{Weights, backward, download, upload};
 use crate::model::{Model, Stage};
 
-const SCORES_ON_CPU: usize = 1 << 23;
-const SCORES_ON_GPU: usize = 1 << 28;
+const USUAL_MOST_SCORES: usize = 1 << 23;
 
 /// A task, its model and its data, on one device.
 pub struct Learner<'a> {
@@ -34,8 +33,7 @@ impl<'a> Learner<'a> {
             Some(format) => Collator::for_images(format, device),
             None => Collator::Text(model.geometry.clone().expect("a model without images reads text")),
         };
-        let most_scores = if device == Device::Cpu { SCORES_ON_CPU } else { SCORES_ON_GPU };
-        Self { trainer, model, dataset, device, most_scores, collator }
+        Self { trainer, model, dataset, device, most_scores: USUAL_MOST_SCORES, collator }
     }
 
     /// Scores each client's examples, with dropout off.

@@ -1,9 +1,11 @@
 //! One tag for each word, read at the word's first piece.
 
-use anyhow::{Result, ensure};
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::entities::{entities, marks_entities};
+use super::entities::{entities, is_entity_tag, marks_entities};
 use super::tally::ratio;
 use super::text::{Converted, Encoder, convert};
 use super::{Content, Dataset, Example, Metrics, Tally, Trainer};
@@ -25,13 +27,22 @@ const BOTH: usize = 2;
 
 impl Trainer for Tagging {
     fn prepare(&self, data: &mut DataSettings, model: Option<&Pretrained>, seed: Seed) -> Result<Dataset> {
+        data.allow_only(&["text", "label", "labels", "max_length"], "tagging")?;
         let encoder = Encoder::new(data, model)?;
         let mut labeller = Labeller::new(data.labels.as_deref(), model.map(Pretrained::classes).unwrap_or_default());
         let examples = Splits::load(data, seed, |path, data, remarks| {
             let table = data::read(path, data, Some(Format::Conll), remarks)?.into_table()?;
             let (contents, tags): (Vec<_>, Vec<_>) = sentences(&table, data, &encoder, remarks)?.into_iter().unzip();
             let lengths: Vec<usize> = tags.iter().map(Vec::len).collect();
-            let mut numbers = labeller.number(&Vec::from_iter(tags.into_iter().flatten()), remarks)?.into_iter();
+            ensure!(
+                lengths.len() < 2 || lengths.iter().any(|&words| words > 1),
+                "each of its sentences has one word; give a row a whole sentence, or save it as CoNLL, with an empty line between sentences"
+            );
+            let tags = Vec::from_iter(tags.into_iter().flatten());
+            if data.labels.is_none() {
+                refuse_stray_tag(&tags)?;
+            }
+            let mut numbers = labeller.number(&tags, remarks)?.into_iter();
             let example = |(content, length)| Example { content, targets: numbers.by_ref().take(length).collect() };
             Ok(contents.into_iter().zip(lengths).map(example).collect())
         })?;
@@ -92,6 +103,19 @@ fn sentences(
             remark,
         ))
     })
+}
+
+/// One mistyped tag would turn entities into a plain tag set, and cost the run its F1.
+fn refuse_stray_tag(tags: &[Label]) -> Result<()> {
+    let distinct: BTreeSet<&str> = tags.iter().map(|tag| &*tag.name).collect();
+    let mostly_marks_entities = distinct.iter().filter(|tag| is_entity_tag(tag)).count() * 2 > distinct.len();
+    match tags.iter().find(|tag| mostly_marks_entities && !is_entity_tag(&tag.name)) {
+        Some(Label { name, line }) => bail!(
+            "the sentence at line {} has the tag `{name}`, among tags that mark entities; mend it, or list all tags in `data.labels`",
+            line.unwrap_or_default()
+        ),
+        None => Ok(()),
+    }
 }
 
 /// Cuts a sentence between words into sequences that fit, each framed like the whole, so that every word is tagged.

@@ -13,6 +13,8 @@ use crate::model::{Pretrained, Tokenizer};
 /// `data.max_length` if it is not set and the model can read as much.
 const USUAL_LENGTH: usize = 512;
 
+const BLOCK_BYTES: usize = 1 << 16;
+
 pub const CUT: &str = "rows cut to `data.max_length`";
 
 pub struct Encoder {
@@ -34,6 +36,16 @@ impl Encoder {
         );
         data.max_length = NonZeroUsize::new(max_length);
         Ok(Self { tokenizer: Tokenizer::load(model)?, max_length, is_causal: geometry.causal })
+    }
+
+    /// The model's start token, if it has one, and the text's tokens. A tokenizer needs over a hundred times a text's
+    /// size, so a long text is taken in blocks, on all cores.
+    pub fn encode_document(&self, text: &str) -> Result<Vec<u32>> {
+        let encode = |(index, block): (usize, &str)| {
+            let block = Filled { text: block.to_owned(), spans: Vec::new() };
+            Ok(self.encode(&[block], index == 0)?.open_ended().ids())
+        };
+        Ok(blocks(text, BLOCK_BYTES).into_par_iter().enumerate().map(encode).collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// One text or a pair. `framed` adds the model's start and separator tokens.
@@ -65,6 +77,20 @@ impl Encoder {
         };
         Ok(Tokens((0..encoding.len()).map(token).collect()))
     }
+}
+
+/// Cuts only before a space between two words, where tokenizers cut anyway.
+fn blocks(mut text: &str, least_bytes: usize) -> Vec<&str> {
+    let is_gap =
+        |bytes: &[u8]| bytes[0].is_ascii_alphanumeric() && bytes[1] == b' ' && bytes[2].is_ascii_alphanumeric();
+    let mut blocks = Vec::new();
+    while let Some(gap) = text.as_bytes().get(least_bytes..).and_then(|rest| rest.windows(3).position(is_gap)) {
+        let (block, rest) = text.split_at(least_bytes + gap + 1);
+        blocks.push(block);
+        text = rest;
+    }
+    blocks.push(text);
+    blocks
 }
 
 struct Token {
@@ -155,4 +181,12 @@ pub fn convert<T: Send>(
         remark.into_iter().for_each(|remark| remarks.add(remark, row.line));
     }
     Ok(kept)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn blocks_end_between_words_and_lose_nothing() {
+        assert_eq!(super::blocks("a b c. é d e  f g", 2), ["a b", " c. é d", " e  f", " g"]);
+    }
 }

@@ -8,8 +8,15 @@ use serde_json::Value;
 
 use crate::data::{Row, Table};
 
-/// CoNLL-U has this many columns, and starts each line with the word's number.
-const CONLLU_COLUMNS: usize = 10;
+const HEADER_WORDS: [&str; 4] = ["word", "words", "token", "tokens"];
+const HEADER_TAGS: [&str; 7] = ["tag", "tags", "label", "labels", "ner", "ner_tags", "pos"];
+
+/// Tagged words are saved as `.tsv` both ways: with a word on each line, or with a sentence and all its tags.
+pub fn has_a_word_a_line(text: &str) -> bool {
+    text.lines()
+        .filter(|line| !line.starts_with('#'))
+        .all(|line| fields_of(line).last().is_none_or(|tags| !tags.contains(' ')))
+}
 
 pub fn parse(text: &str, columns: Option<Vec<String>>) -> Result<Table> {
     let mut sentences: Vec<(usize, Vec<Vec<&str>>)> = Vec::new();
@@ -18,6 +25,8 @@ pub fn parse(text: &str, columns: Option<Vec<String>>) -> Result<Table> {
         let fields = fields_of(content);
         if fields.is_empty() || fields[0] == "-DOCSTART-" {
             open = false;
+        } else if sentences.is_empty() && is_header(&fields) {
+            continue;
         } else if open || !is_comment(content, &fields, width) {
             let expected = *width.get_or_insert(fields.len().max(2));
             let found = fields.len();
@@ -28,9 +37,15 @@ pub fn parse(text: &str, columns: Option<Vec<String>>) -> Result<Table> {
             sentences.last_mut().expect("a sentence is open").1.push(fields);
         }
     }
-    let (Some(width), Some((_, first))) = (width, sentences.first()) else { bail!("it has no sentences") };
-    if columns.is_none() && width == CONLLU_COLUMNS && first[0][0].starts_with('1') {
-        bail!("it is CoNLL-U, which is not read; keep the word and tag columns alone");
+    let Some(width) = width.filter(|_| !sentences.is_empty()) else { bail!("it has no sentences") };
+    let counts_up = |words: &[Vec<&str>]| {
+        words
+            .windows(2)
+            .all(|pair| pair[0][0].parse().is_ok_and(|number: u32| pair[1][0].parse() == Ok(u64::from(number) + 1)))
+    };
+    let long = || sentences.iter().map(|(_, words)| words).filter(|words| words.len() > 1);
+    if columns.is_none() && width > 2 && long().filter(|words| counts_up(words)).count() * 2 > long().count() {
+        bail!("its first column numbers the words; name the columns in `data.columns`, such as [id, tokens, tags]");
     }
     let name = |column| match column {
         1 => "tokens".to_owned(),
@@ -54,6 +69,11 @@ fn fields_of(line: &str) -> Vec<&str> {
     line.split(separator).map(str::trim_ascii).filter(|field| !field.is_empty()).collect()
 }
 
+fn is_header(fields: &[&str]) -> bool {
+    let is_among = |field: &str, names: &[&str]| names.contains(&&*field.to_lowercase());
+    is_among(fields[0], &HEADER_WORDS) && is_among(fields[fields.len() - 1], &HEADER_TAGS)
+}
+
 /// A sentence may also start with the word `#`, whose line then has the usual fields.
 fn is_comment(line: &str, fields: &[&str], width: Option<usize>) -> bool {
     line.starts_with("# ") && (line.contains(" = ") || width.is_some_and(|width| width != fields.len()))
@@ -71,6 +91,13 @@ mod tests {
         assert_eq!(table.rows.iter().map(|row| row.line).collect::<Vec<_>>(), [2, 7]);
         assert_eq!(table.list(&table.rows[0], 2).unwrap(), ["I-ORG", "O"]);
         assert_eq!(table.list(&table.rows[1], 0).unwrap(), ["#", "5"]);
+    }
+
+    #[test]
+    fn a_header_is_no_word_and_numbers_are_not_taken_for_words() {
+        let table = parse("Word\tTag\na\tO\n", None).unwrap();
+        assert_eq!(table.list(&table.rows[0], 0).unwrap(), ["a"]);
+        assert!(parse("1 a O\n2 b O\n", None).unwrap_err().to_string().contains("numbers the words"));
     }
 
     #[test]

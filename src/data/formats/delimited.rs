@@ -14,7 +14,7 @@ pub fn parse(text: &str, usual_delimiter: u8, columns: Option<Vec<String>>, rema
     let delimiter = if usual_delimiter == b',' { delimiter_of(text) } else { usual_delimiter };
     // GLUE's TSV files never quote, and pandas' do. Quotes mean quoting only if they do so throughout the file.
     let quoting = match broken_quote(text, delimiter) {
-        None => true,
+        None => delimiter != b'\t' || !quoting_would_join_rows(text),
         Some(_) if delimiter == b'\t' => false,
         Some(offset) => bail!(
             "line {}: a quoted field does not end at its closing quote; write a quote inside a field as \"\"",
@@ -39,6 +39,12 @@ pub fn parse(text: &str, usual_delimiter: u8, columns: Option<Vec<String>>, rema
         }
     };
     let named = columns.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+    // Files that were joined end to end repeat their header, as does one whose columns the user named too.
+    let is_header =
+        |record: &StringRecord| record.iter().zip(&columns).all(|(cell, name)| cell.trim().eq_ignore_ascii_case(name));
+    let (headers, records): (Vec<_>, Vec<_>) =
+        records.partition(|(_, record)| record.len() >= named && is_header(record));
+    headers.iter().for_each(|(line, _)| remarks.add("rows skipped for repeating the columns' names", *line));
     let row = |(line, record): (usize, StringRecord)| {
         if record.len() < named || record.iter().skip(named).any(|cell| !cell.trim().is_empty()) {
             let (found, delimiter) = (record.len(), char::from(delimiter));
@@ -48,7 +54,7 @@ pub fn parse(text: &str, usual_delimiter: u8, columns: Option<Vec<String>>, rema
         }
         Ok(Row { line, cells: record.iter().take(named).map(|cell| Some(cell.into())).collect() })
     };
-    Ok(Table { rows: records.map(row).collect::<Result<_>>()?, columns })
+    Ok(Table { rows: records.into_iter().map(row).collect::<Result<_>>()?, columns })
 }
 
 fn reader(text: &str, delimiter: u8, quoting: bool) -> csv::Reader<&[u8]> {
@@ -84,6 +90,14 @@ fn delimiter_of(text: &str) -> u8 {
             .filter(|&rows| rows * 2 >= text.lines().take(OPENING_ROWS).filter(|line| !line.is_empty()).count().min(4))
     };
     [b'\t', b';', b','].into_iter().max_by_key(rows_of_one_width).expect("there are candidates")
+}
+
+/// Whether each line is a whole row as it stands, while a quote in one happens to be closed by a quote in a later one.
+fn quoting_would_join_rows(text: &str) -> bool {
+    let tabs: Vec<usize> =
+        text.lines().filter(|line| !line.is_empty()).map(|line| line.matches('\t').count()).collect();
+    tabs.iter().all(|&count| count > 0 && count == tabs[0])
+        && reader(text, b'\t', true).into_records().count() < tabs.len()
 }
 
 /// Where the first field starts that opens a quote and does not end by closing it. The `csv` crate would silently take
@@ -138,6 +152,17 @@ mod tests {
             ["2 \"so\" he said|1", "3 \"x\"|2"]
         );
         assert_eq!(read("a\tb\n\"\"\"so\"\" he said\"\t1\n", b'\t').unwrap()[1], "2 \"so\" he said|1");
+    }
+
+    #[test]
+    fn two_bare_quotes_do_not_join_rows() {
+        assert_eq!(read("a\tb\n\"fine\t1\nat 15\"\t2\n", b'\t').unwrap()[1..], ["2 \"fine|1", "3 at 15\"|2"]);
+        assert_eq!(read("a\tb\n\"two\nlines\"\t1\n", b'\t').unwrap()[1..], ["2 two\nlines|1"]);
+    }
+
+    #[test]
+    fn a_repeated_header_is_no_row() {
+        assert_eq!(read("a,b\nx,1\nA,B\ny,2\n", b',').unwrap()[1..], ["2 x|1", "4 y|2"]);
     }
 
     #[test]

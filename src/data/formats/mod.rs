@@ -9,7 +9,7 @@ mod json;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs::{Encoding, UTF_8};
 use flate2::read::MultiGzDecoder;
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,9 @@ use super::remarks::Remarks;
 use super::settings::DataSettings;
 use super::table::{Row, Table};
 use crate::settings::decode;
+
+/// Refused by name, since a task's usual format would misread them.
+const UNREAD_EXTENSIONS: [&str; 10] = ["arrow", "conllu", "h5", "hdf5", "parquet", "tar", "tgz", "xls", "xlsx", "zip"];
 
 /// The `data.format` choice.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,19 +61,27 @@ impl Rows {
 /// Reads a file or folder. `usual` is the task's format for a file whose name gives none.
 pub fn read(path: &Path, settings: &DataSettings, usual: Option<Format>, remarks: &mut Remarks) -> Result<Rows> {
     std::fs::metadata(path).context("cannot read it")?;
-    let format = match (settings.format, Format::named_by(path), usual) {
-        // Tagged words are often saved as `.tsv`, with a word on each line.
-        (None, Some(Format::Tsv), Some(Format::Conll)) => Format::Conll,
-        (given, named, usual) => given.or(named).or(usual).context(
-            "its name does not give its format; set `data.format` to csv, tsv, json, jsonl, conll, text, idx or images",
-        )?,
-    };
+    if settings.format.is_none() && UNREAD_EXTENSIONS.contains(&&*extension(path)) {
+        bail!("{} files are not read; save the data as CSV, JSON Lines or CoNLL", extension(path));
+    }
+    let format = settings.format.or(Format::named_by(path)).or(usual).context(
+        "its name does not give its format; set `data.format` to csv, tsv, json, jsonl, conll, text, idx or images",
+    )?;
+    ensure!(
+        settings.image_size.is_none() || format == Format::Images,
+        "`data.image_size` is only for folders of images"
+    );
     let columns: Option<Vec<String>> =
         settings.columns.as_ref().map(|names| names.iter().map(|name| name.0.clone()).collect());
     let text = || read_text(path, settings.encoding.as_deref());
     Ok(match format {
         Format::Csv => Rows::Table(delimited::parse(&text()?, b',', columns, remarks)?),
-        Format::Tsv => Rows::Table(delimited::parse(&text()?, b'\t', columns, remarks)?),
+        Format::Tsv => Rows::Table(match text()? {
+            text if (settings.format, usual) == (None, Some(Format::Conll)) && conll::has_a_word_a_line(&text) => {
+                conll::parse(&text, columns)?
+            }
+            text => delimited::parse(&text, b'\t', columns, remarks)?,
+        }),
         Format::Json | Format::Jsonl => Rows::Table(json::parse(&text()?)?),
         Format::Conll => Rows::Table(conll::parse(&text()?, columns)?),
         Format::Text => Rows::Table(Table {
@@ -96,8 +107,7 @@ impl Format {
         if path.is_dir() {
             return Some(Self::Images);
         }
-        let name = path.file_name()?.to_string_lossy().to_lowercase();
-        match name.trim_end_matches(".gz").rsplit(['.', '-']).next()? {
+        match &*extension(path) {
             "csv" => Some(Self::Csv),
             "tsv" => Some(Self::Tsv),
             "json" => Some(Self::Json),
@@ -107,6 +117,12 @@ impl Format {
             _ => None,
         }
     }
+}
+
+/// In lower case, and before any `.gz`. MNIST's files end in `-ubyte`.
+fn extension(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    name.trim_end_matches(".gz").rsplit_once(['.', '-']).map(|(_, extension)| extension.to_owned()).unwrap_or_default()
 }
 
 fn read_bytes(path: &Path) -> Result<Vec<u8>> {
