@@ -1,4 +1,4 @@
-//! Compiles the libtorch calls that tch lacks, and links libtorch so that binaries start with no environment.
+//! Compiles the libtorch calls that tch lacks, and links libtorch and MPI so that binaries start with no environment.
 
 use std::path::PathBuf;
 
@@ -14,7 +14,11 @@ fn main() {
         .file("src/compute/libtorch.cpp")
         .compile("fedmpi_libtorch");
 
-    println!("cargo:rustc-link-arg=-Wl,-rpath,{}", lib.display());
+    // mpi-sys finds a site's MPI in the same way, but leaves no trace of where it is.
+    let mpi = build_probe_mpi::probe().map(|mpi| mpi.lib_paths).unwrap_or_default();
+    for folder in [lib].into_iter().chain(mpi) {
+        println!("cargo:rustc-link-arg=-Wl,-rpath,{}", folder.display());
+    }
     // No symbol of libtorch_cuda is used, so the linker would drop it, and with it every GPU.
     println!("cargo:rustc-link-arg=-Wl,--no-as-needed,-ltorch,-ltorch_cpu,-lc10");
 }
