@@ -53,7 +53,9 @@ def load(folder: Path, head: str) -> tuple[nn.Module, transformers.PreTrainedTok
     """Open a full model or an adapter, the way the manual says to."""
     if (folder / "adapter_config.json").exists():
         config = transformers.AutoConfig.from_pretrained(folder)
-        model = getattr(peft, f"AutoPeftModelFor{head}").from_pretrained(folder, id2label=config.id2label, dtype="float32")
+        model = getattr(peft, f"AutoPeftModelFor{head}").from_pretrained(
+            folder, id2label=config.id2label, dtype="float32"
+        )
     else:
         model, report = getattr(transformers, f"AutoModelFor{head}").from_pretrained(folder, output_loading_info=True)
         if any(report.values()):

@@ -35,7 +35,9 @@ Experiment = dict[str, Any]
 def write_images(folder: Path, name: str, count: int, side: int) -> str:
     """Write grey noise with ten classes as IDX files, and name the images' one."""
     images = folder / f"{name}-images-idx3-ubyte.gz"
-    images.write_bytes(gzip.compress(struct.pack(">4I", 0x803, count, side, side) + random.randbytes(count * side**2), 0))
+    images.write_bytes(
+        gzip.compress(struct.pack(">4I", 0x803, count, side, side) + random.randbytes(count * side**2), 0)
+    )
     labels = struct.pack(">2I", 0x801, count) + bytes(index % 10 for index in range(count))
     (folder / f"{name}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
     return str(images)

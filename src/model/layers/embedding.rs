@@ -26,10 +26,10 @@ impl Stage for Embedding {
         let packing = pass.packing();
         let mut x = self.tokens.look_up(ids, pass.weights);
         if let Some((table, rows)) = self.segments {
-            x = x + table.look_up(&packing.segments.clamp_max(rows - 1), pass.weights);
+            x = x.g_add(&table.look_up(&packing.segments.clamp_max(rows - 1), pass.weights));
         }
         if let Some((table, first)) = self.positions {
-            x = x + table.look_up(&(&packing.positions + first), pass.weights);
+            x = x.g_add(&table.look_up(&(&packing.positions + first), pass.weights));
         }
         self.dropout.forward(&self.norm.forward(&x, pass), pass)
     }
