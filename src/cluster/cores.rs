@@ -1,6 +1,8 @@
 //! The cores that a rank may use, and its share of them.
 
 use std::collections::{BTreeSet, HashMap};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use serde::{Deserialize, Serialize};
 
@@ -41,11 +43,20 @@ impl Cores {
     }
 }
 
-/// Takes the launcher's own CPU mask, which is all that the job was given.
+/// Takes the launcher's own CPU mask, which is all that the job was given, and starts the program again under it.
+/// OpenMP counted the cores when it was loaded, and would go on treating its threads as too many for them.
 pub fn undo_binding() {
-    if let Some(mask) = mask_of(std::os::unix::process::parent_id() as libc::pid_t) {
-        // SAFETY: the size is the set's own. On failure the binding stays, which is only slower.
-        unsafe { libc::sched_setaffinity(0, size_of_val(&mask), &raw const mask) };
+    let Some((own, wider)) = mask_of(0).zip(mask_of(std::os::unix::process::parent_id() as libc::pid_t)) else {
+        return;
+    };
+    // SAFETY: the size is the set's own. On any failure the program goes on as it is, which is only slower.
+    let is_widened = unsafe {
+        libc::CPU_COUNT(&wider) > libc::CPU_COUNT(&own)
+            && libc::sched_setaffinity(0, size_of_val(&wider), &raw const wider) == 0
+            && mask_of(0).is_some_and(|now| libc::CPU_COUNT(&now) > libc::CPU_COUNT(&own))
+    };
+    if let Some(program) = std::env::current_exe().ok().filter(|_| is_widened) {
+        drop(Command::new(program).args(std::env::args_os().skip(1)).exec());
     }
 }
 

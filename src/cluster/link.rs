@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use mpi::request::{Request, Scope};
 use mpi::topology::SimpleCommunicator;
+use mpi::traits::CommunicatorCollectives;
 
-/// A message in flight usually lands within this time, so it is not worth sleeping for.
-const SPIN: Duration = Duration::from_micros(300);
-/// After that, a waiting rank sleeps for this part of the time that it has waited, so it is never late by more.
+/// MPI moves a message only while both ends call it, so ranks that have met do not sleep unless one of them stalls.
+const STALL: Duration = Duration::from_secs(1);
+/// A waiting rank sleeps for this part of the time that it has waited, so it is never late by more.
 const LATENESS: u32 = 32;
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 
@@ -31,13 +32,22 @@ pub fn try_call(call: impl FnOnce(&SimpleCommunicator)) {
     }
 }
 
-/// Starts an operation and sleeps until it is complete. MPI's own waiting keeps a core busy.
+/// Sleeps until every rank has come here. MPI's own waiting would keep a core busy.
+pub fn meet() {
+    wait(call(CommunicatorCollectives::immediate_barrier), Duration::ZERO);
+}
+
+/// Starts an operation among ranks that have just met, and drives it to its end.
 pub fn complete<'a, D: ?Sized + 'a, S: Scope<'a>>(start: impl FnOnce(&SimpleCommunicator) -> Request<'a, D, S>) {
-    let (mut request, began) = (call(start), Instant::now());
+    wait(call(start), STALL);
+}
+
+fn wait<'a, D: ?Sized + 'a, S: Scope<'a>>(mut request: Request<'a, D, S>, without_sleep: Duration) {
+    let began = Instant::now();
     while let Err(pending) = call(|_| request.test()) {
         request = pending;
         match began.elapsed() {
-            waited if waited < SPIN => std::thread::yield_now(),
+            waited if waited < without_sleep => std::thread::yield_now(),
             waited => std::thread::sleep((waited / LATENESS).min(LONGEST_SLEEP)),
         }
     }

@@ -86,6 +86,7 @@ impl World {
             return value.context("the only rank is rank 0");
         }
         let mut bytes = value.as_ref().map_or(Ok(Vec::new()), postcard::to_stdvec)?;
+        link::meet();
         let mut length = [bytes.len() as u64];
         self.broadcast(&mut length);
         bytes.resize(length[0] as usize, 0);
@@ -102,6 +103,7 @@ impl World {
         // An empty vector's address is 1, which Open MPI takes for `MPI_IN_PLACE`.
         bytes.push(0);
         let (bytes, length) = (&bytes[..], &i32::try_from(bytes.len())?);
+        link::meet();
         if !self.is_root() {
             scope(|scope| complete(|world| world.process_at_rank(0).immediate_gather_into(scope, length)));
             scope(|scope| complete(|world| world.process_at_rank(0).immediate_gather_varcount_into(scope, bytes)));
@@ -125,14 +127,14 @@ impl World {
         starts.iter().map(|&start| Ok(postcard::from_bytes(&all[start as usize..])?)).collect()
     }
 
-    /// Overwrites every rank's `values` with rank 0's.
+    /// Overwrites every rank's `values` with rank 0's. It does not sleep, so it belongs right after [`Self::share`].
     pub fn broadcast<T: Equivalence>(&self, values: &mut [T]) {
         for piece in values.chunks_mut(self.piece::<T>()).filter(|_| self.size > 1) {
             scope(|scope| complete(|world| world.process_at_rank(0).immediate_broadcast_into(scope, piece)));
         }
     }
 
-    /// Overwrites rank 0's `values` with the sum of all the others'.
+    /// Overwrites rank 0's `values` with the sum of all the others'. It belongs right after [`Self::collect`].
     pub fn sum_others(&self, values: &mut [f32]) {
         let zeros = vec![0_f32; if self.is_root() { self.piece::<f32>() } else { 0 }];
         for piece in values.chunks_mut(self.piece::<f32>()).filter(|_| self.size > 1) {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::Network;
 use crate::model::builder::{Builder, Origin, Size};
-use crate::model::layers::{Activation, Convolution, Flatten, Linear, MaxPool};
+use crate::model::layers::{Activation, Convolution, Flatten, Linear, PooledConvolution};
 use crate::model::pass::Stages;
 use crate::settings::Fraction;
 
@@ -27,9 +27,8 @@ pub fn cnn(builder: &mut Builder, [channels, height, width]: [i64; 3], classes: 
     let body: Stages = vec![
         Box::new(convolution(builder, "0", channels, 32)),
         Box::new(Activation::Relu),
-        Box::new(convolution(builder, "2", 32, 64)),
+        Box::new(PooledConvolution(convolution(builder, "2", 32, 64))),
         // ReLU commutes with the pool, and has a quarter of the values after it.
-        Box::new(MaxPool),
         Box::new(Activation::Relu),
         Box::new(Flatten),
         Box::new(builder.dropout(Fraction(0.25))),

@@ -2,9 +2,9 @@
 //!
 //! libtorch sees the clients as groups of channels. Channels are last in memory, so moving between the two views is free.
 
-use tch::Tensor;
+use tch::{Device, Tensor};
 
-use crate::compute::{Param, tracked};
+use crate::compute::{LANES, Param, differentiable, pooled_convolution_backward, tracked};
 use crate::model::{Pass, Stage};
 
 /// With a stride of one and no padding.
@@ -15,18 +15,38 @@ pub struct Convolution {
 
 impl Stage for Convolution {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
-        let clients = x.size()[0];
-        let [weight, bias] = [self.weight, self.bias].map(|param| tracked(pass.weights, param).flatten(0, 1));
-        as_channel_groups(x, |x| x.conv2d(&weight, Some(&bias), 1, 0, 1, clients))
+        let [weight, bias] = [self.weight, self.bias].map(|param| tracked(pass.weights, param));
+        from_groups(&convolve(x, &weight, &bias), x)
     }
 }
 
-/// Keeps the largest of each two by two square.
-pub struct MaxPool;
+/// A convolution, and then the largest of each two by two square.
+pub struct PooledConvolution(pub Convolution);
 
-impl Stage for MaxPool {
-    fn forward(&self, x: &Tensor, _: &Pass) -> Tensor {
-        as_channel_groups(x, |x| x.max_pool2d(2, 2, 0, 1, false))
+impl Stage for PooledConvolution {
+    fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
+        let Convolution { weight, bias } = self.0;
+        let is_sparse_faster = x.device() == Device::Cpu && (x.size()[2] as usize).is_multiple_of(LANES);
+        let targets = pass.weights.gradient(weight).zip(pass.weights.gradient(bias)).filter(|_| is_sparse_faster);
+        let Some((weight_target, bias_target)) = targets else {
+            return from_groups(&into_groups(&self.0.forward(x, pass)).max_pool2d(2, 2, 0, 1, false), x);
+        };
+        differentiable(x, true, |x| {
+            let [weight, bias] = [weight, bias].map(|param| pass.weights.value(param));
+            let (y, winners) = convolve(&x, &weight, &bias).max_pool2d_with_indices(2, 2, 0, 1, false);
+            let [y, winners] = [y, winners].map(|pooled| from_groups(&pooled, &x));
+            let backward = move |gradient: &Tensor| {
+                let of_client = |client| {
+                    let [x, weight, gradient, winners] = [&x, &weight, gradient, &winners].map(|all| all.get(client));
+                    pooled_convolution_backward(&x, &weight, &gradient, &winners).into()
+                };
+                let (inputs, weights): (Vec<Tensor>, Vec<Tensor>) = (0..x.size()[0]).map(of_client).unzip();
+                weight_target.add(&stacked(&weights));
+                bias_target.add(&gradient.sum_dim_intlist([1, 3, 4].as_slice(), false, None));
+                Some(stacked(&inputs))
+            };
+            (y, backward)
+        })
     }
 }
 
@@ -39,8 +59,21 @@ impl Stage for Flatten {
     }
 }
 
-fn as_channel_groups(x: &Tensor, operator: impl FnOnce(&Tensor) -> Tensor) -> Tensor {
-    let channels_last = x.permute([1, 3, 4, 0, 2]).contiguous().flatten(3, 4);
-    let y = operator(&channels_last.permute([0, 3, 1, 2]));
-    y.permute([0, 2, 3, 1]).unflatten(3, [x.size()[0], -1]).permute([3, 0, 4, 1, 2])
+/// Gives libtorch's view.
+fn convolve(x: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
+    into_groups(x).conv2d(&weight.flatten(0, 1), Some(bias.flatten(0, 1)), 1, 0, 1, x.size()[0])
+}
+
+fn into_groups(x: &Tensor) -> Tensor {
+    x.permute([1, 3, 4, 0, 2]).contiguous().flatten(3, 4).permute([0, 3, 1, 2])
+}
+
+/// `like` has the same clients.
+fn from_groups(y: &Tensor, like: &Tensor) -> Tensor {
+    y.permute([0, 2, 3, 1]).unflatten(3, [like.size()[0], -1]).permute([3, 0, 4, 1, 2])
+}
+
+/// Without a copy, for a group of one.
+fn stacked(clients: &[Tensor]) -> Tensor {
+    if let [only] = clients { only.unsqueeze(0) } else { Tensor::stack(clients, 0) }
 }

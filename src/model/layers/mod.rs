@@ -15,7 +15,7 @@ pub use attention::{Attention, Projections};
 pub use block::{Block, FeedForward, NormOrder, Residual, stack};
 pub use buckets::{Plan, Span};
 pub use embedding::{Embedding, Table};
-pub use image::{Convolution, Flatten, MaxPool};
+pub use image::{Convolution, Flatten, PooledConvolution};
 pub use linear::{Linear, LowRank, Orientation};
 pub use norm::Norm;
 pub use rotary::{Angles, RopeSettings, Rotary};
