@@ -6,7 +6,7 @@ use crate::model::Model;
 use crate::task::{Dataset, Example};
 
 /// What a process takes with libtorch loaded and nothing else.
-const RUNTIME_BYTES: usize = 250 << 20;
+const RUNTIME_BYTES: usize = 380 << 20;
 
 /// In bytes.
 #[derive(Clone, Copy)]
