@@ -31,7 +31,7 @@ fn stateful_experiments(rounds: usize) -> Vec<Value> {
 fn a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one() {
     let kills = std::env::var("FEDMPI_KILLS").map_or(6, |kills| kills.parse().unwrap());
     let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(0);
-    for experiment in stateful_experiments(10 * kills) {
+    for experiment in stateful_experiments(20 * kills) {
         let (scratch, mut in_saves) = (Scratch::new(), 0);
         for kill in 0..kills {
             let mut job = Job::start(&scratch, "killed", scratch.run_command("killed", &experiment, 3, &[]));
@@ -45,7 +45,7 @@ fn a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one() {
             }
             job.kill_all();
             in_saves += usize::from(job.is_saving());
-            assert!(job.rounds() < 10 * kills, "the run ended before its kills");
+            assert!(job.rounds() < 20 * kills, "the run ended before its kills");
         }
         println!("{kills} kills, {in_saves} of them in a save");
         let (killed, unbroken) = (
@@ -59,7 +59,7 @@ fn a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one() {
 
 #[test]
 fn a_signal_saves_the_last_complete_round_and_the_run_goes_on_from_there() {
-    let (scratch, experiment) = (Scratch::new(), tagging(100));
+    let (scratch, experiment) = (Scratch::new(), tagging(250));
     for ranks in [1, 3] {
         let name = format!("stopped{ranks}");
         let mut job = Job::start(&scratch, &name, scratch.run_command(&name, &experiment, ranks, &[]));
@@ -70,7 +70,7 @@ fn a_signal_saves_the_last_complete_round_and_the_run_goes_on_from_there() {
         assert_says(&said, &format!("stopped by SIGUSR1; round {} is saved", job.rounds()));
 
         let resumed = scratch.finish(&name, scratch.run_command(&name, &experiment, ranks, &[]));
-        assert_says(&resumed.said, "of 100 are done already");
+        assert_says(&resumed.said, "of 250 are done already");
         resumed.assert_identical_to(&scratch.run(&experiment, ranks, &[]));
     }
 }
@@ -171,7 +171,7 @@ fn chosen_rounds_and_the_best_on_validation_data_keep_their_models() {
 
 #[test]
 fn a_damaged_checkpoint_is_reported_and_the_one_before_it_still_works() {
-    let (scratch, experiment) = (Scratch::new(), tagging(100));
+    let (scratch, experiment) = (Scratch::new(), tagging(250));
     let command = || scratch.run_command("run", &experiment, 1, &["checkpoint.minutes=1e-9"]);
     let mut job = Job::start(&scratch, "run", command());
     job.await_round(3);
