@@ -60,6 +60,45 @@ fn ranks_and_groups_agree_on_a_language_model_with_lora_and_adamw() {
 }
 
 #[test]
+fn ranks_and_groups_agree_on_every_algorithm_and_stage() {
+    let (scratch, uneven) = (Scratch::new(), ["partition={kind: quantity, alpha: 2, clients: 6}", "rounds=3"]);
+    let adapted = ["model.adapter=lora", "client.optimizer={kind: adamw, epsilon: 1e-4}", "client.lr=0.01"];
+    for (experiment, sets) in [
+        (
+            pairs(),
+            &[
+                "algorithm={kind: fednova, mu: 1}",
+                "client.momentum=0.5",
+                "client.step_schedule=linear",
+                "client.validation=20%",
+            ][..],
+        ),
+        (tags(), &["algorithm=scaffold", "attack=label_flip", "server.optimizer=adam", "client.drop_probability=0.3"]),
+        (
+            replies(),
+            &[&adapted[..], &["algorithm=scaffold", "compression={kind: quantise, bits: 16, error_feedback: true}"]]
+                .concat(),
+        ),
+        (tags(), &["algorithm=fedprox", "attack=alie", "aggregator={kind: trimmed_mean, mixing: true}"]),
+        (
+            pairs(),
+            &["privacy={noise_multiplier: 0.02, clip_norm: 0.1}", "attack={kind: gaussian, fixed: true, clients: 2}"],
+        ),
+    ] {
+        let run = |ranks, group| scratch.run(&experiment, ranks, &[&uneven, sets, &[group]].concat());
+        let (alone, several) = (run(1, "group_size=1"), run(3, "group_size=3"));
+        several.assert_agrees_with(&alone);
+        for (ours, theirs) in several.metrics().iter().zip(alone.metrics()) {
+            assert!(
+                ["clients", "attackers", "dropped", "bytes_up", "client_accuracy_worst_tenth"]
+                    .iter()
+                    .all(|key| ours[key] == theirs[key])
+            );
+        }
+    }
+}
+
+#[test]
 fn messages_in_tiny_pieces_give_the_same_result() {
     let scratch = Scratch::new();
     let mut command = scratch.run_command("pieces", &pairs(), 3, &[]);
@@ -103,7 +142,7 @@ fn max_length_changes_nothing_when_nothing_is_cut() {
 fn one_full_batch_step_on_uneven_clients_equals_one_pooled_step() {
     let scratch = Scratch::new();
     let (experiment, whole) = (scratch.image_experiment("mlp"), ["client.batch_size=999", "clients_per_round=all"]);
-    let pooled = scratch.run(&experiment, 1, &[whole[0], whole[1], "partition.clients=1"]);
+    let pooled = scratch.run(&experiment, 1, &[whole[0], whole[1], "algorithm=central"]);
     scratch.run(&experiment, 3, &whole).assert_agrees_with(&pooled);
 }
 

@@ -24,14 +24,25 @@ fn tagging(rounds: usize) -> Value {
 fn stateful_experiments(rounds: usize) -> Vec<Value> {
     let mut keeping = tagging(rounds);
     keeping["checkpoint"] = json!({"every": 1, "keep": [3], "keep_best": "loss"});
-    vec![keeping]
+    keeping["algorithm"] = "scaffold".into();
+    keeping["server"] = json!({"optimizer": "yogi"});
+    keeping["compression"] = json!({"kind": "top_k", "k": "20%"});
+    keeping["client"]["schedule"] = json!({"kind": "cosine", "warmup": 2, "length": 500, "floor": 1e-3});
+    let (mut central, mut private) = (tagging(rounds), tagging(rounds));
+    central["algorithm"] = "central".into();
+    private["privacy"] = json!({"noise_multiplier": 0.1});
+    private["clients_per_round"] = 1.into();
+    private["server"] = json!({"momentum": 0.5});
+    private["compression"] = json!({"kind": "quantise", "error_feedback": true});
+    vec![keeping, central, private]
 }
 
 #[test]
 fn a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one() {
     let kills = std::env::var("FEDMPI_KILLS").map_or(6, |kills| kills.parse().unwrap());
     let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(0);
-    for experiment in stateful_experiments(20 * kills) {
+    // The first has a checkpoint in every round, and the most in it.
+    for experiment in stateful_experiments(20 * kills).into_iter().take(1) {
         let (scratch, mut in_saves) = (Scratch::new(), 0);
         for kill in 0..kills {
             let mut job = Job::start(&scratch, "killed", scratch.run_command("killed", &experiment, 3, &[]));
@@ -55,6 +66,50 @@ fn a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one() {
         killed.assert_identical_to(&unbroken);
         assert_eq!(killed.files(), unbroken.files());
     }
+}
+
+#[test]
+fn all_state_outlives_the_end_of_a_job() {
+    for experiment in stateful_experiments(8) {
+        let scratch = Scratch::new();
+        let legs = ["rounds=3", "rounds=5", "rounds=8"]
+            .map(|set| scratch.finish("legs", scratch.run_command("legs", &experiment, 1, &[set])));
+        let unbroken = scratch.run(&experiment, 1, &[]);
+        legs[2].assert_identical_to(&unbroken);
+        assert_eq!(legs[2].files(), unbroken.files());
+    }
+}
+
+#[test]
+fn rounds_cannot_be_raised_if_the_earlier_ones_depended_on_them() {
+    for (set, expected) in [
+        ("client.schedule=cosine", "`client.schedule` spans the rounds"),
+        ("privacy.epsilon=50", "`privacy.epsilon` is spread"),
+    ] {
+        let scratch = Scratch::new();
+        scratch.finish("run", scratch.run_command("run", &tagging(2), 1, &[set]));
+        assert_says(&only_error(scratch.run_command("run", &tagging(3), 1, &[set])), expected);
+    }
+}
+
+#[test]
+fn a_client_has_one_file_for_each_thing_it_keeps_and_a_damaged_one_is_reported() {
+    let scratch = Scratch::new();
+    let command = |rounds| {
+        scratch.run_command(
+            "run",
+            &tagging(rounds),
+            1,
+            &["algorithm=scaffold", "clients_per_round=all", "checkpoint.every=2"],
+        )
+    };
+    let files = common::files_in(&scratch.finish("run", command(5)).folder.join("checkpoint/clients"));
+    assert!(files.keys().cloned().eq((0..6).map(|client| format!("{client}-control-5.safetensors"))));
+    let (name, sound) = files.first_key_value().unwrap();
+    let path = scratch.write(&format!("run/checkpoint/clients/{name}"), [&sound[..sound.len() - 4], &[1; 4]].concat());
+    assert_says(&only_error(command(6)), "0-control-5.safetensors is damaged");
+    fs::remove_file(path).unwrap();
+    assert_says(&only_error(command(6)), "0-control-5.safetensors is missing");
 }
 
 #[test]
@@ -171,7 +226,8 @@ fn chosen_rounds_and_the_best_on_validation_data_keep_their_models() {
 
 #[test]
 fn a_damaged_checkpoint_is_reported_and_the_one_before_it_still_works() {
-    let (scratch, experiment) = (Scratch::new(), tagging(250));
+    let (scratch, mut experiment) = (Scratch::new(), tagging(250));
+    experiment["algorithm"] = "scaffold".into();
     let command = || scratch.run_command("run", &experiment, 1, &["checkpoint.minutes=1e-9"]);
     let mut job = Job::start(&scratch, "run", command());
     job.await_round(3);
@@ -193,7 +249,7 @@ fn a_damaged_checkpoint_is_reported_and_the_one_before_it_still_works() {
         fs::write(&path, sound).unwrap();
     }
     let manifest = fs::read_to_string(checkpoint.join("manifest.json")).unwrap();
-    fs::write(checkpoint.join("manifest.json"), manifest.replace("\"format\": 1", "\"format\": 99")).unwrap();
+    fs::write(checkpoint.join("manifest.json"), manifest.replace("\"format\": 2", "\"format\": 99")).unwrap();
     assert_says(&only_error(command()), "has format 99");
 
     fs::rename(checkpoint.join("previous.json"), checkpoint.join("manifest.json")).unwrap();
@@ -223,12 +279,21 @@ fn two_live_jobs_cannot_share_a_folder() {
 }
 
 #[test]
-fn a_run_folder_of_format_1_carries_on() {
-    let scratch = Scratch::new();
-    for (name, bytes) in common::files_in(&in_repository("tests/fixtures/format_1")) {
-        scratch.write(&format!("run/{name}"), bytes);
+fn a_run_folder_of_each_format_carries_on() {
+    let stateful = [
+        "model.frozen=[embeddings, encoder]",
+        "algorithm=scaffold",
+        "server.optimizer=adam",
+        "compression.kind=top_k",
+        "compression.k=all",
+    ];
+    for (format, sets) in [(1, &[][..]), (2, &stateful)] {
+        let (scratch, sets) = (Scratch::new(), [&["client.optimizer=sgd"], sets].concat());
+        for (name, bytes) in common::files_in(&in_repository(&format!("tests/fixtures/format_{format}"))) {
+            scratch.write(&format!("run/{name}"), bytes);
+        }
+        let extended = scratch.finish("run", scratch.run_command("run", &tagging(3), 1, &sets));
+        assert_says(&extended.said, "2 of 3 are done already");
+        extended.assert_agrees_with(&scratch.run(&tagging(3), 1, &sets));
     }
-    let extended = scratch.finish("run", scratch.run_command("run", &tagging(3), 1, &["client.optimizer=sgd"]));
-    assert_says(&extended.said, "2 of 3 are done already");
-    extended.assert_agrees_with(&scratch.run(&tagging(3), 1, &["client.optimizer=sgd"]));
 }

@@ -7,8 +7,9 @@ use tch::{Device, Tensor};
 fn check(name: &str, plain: fn(&Tensor, &[Tensor]) -> Tensor) {
     let settings: ModelSettings = serde_json::from_value(serde_json::json!({"name": name})).unwrap();
     let format = ImageFormat { shape: [3, 9, 12], mean: vec![], deviation: vec![] };
-    let model = Model::new(&settings, &Source::BuiltIn, Head::Example(vec![String::new(); 5]), Some(&format)).unwrap();
-    let (start, frozen) = (model.starting_values(Seed(0)).unwrap(), model.frozen_weights(Device::Cpu).unwrap());
+    let model =
+        Model::new(&settings, &Source::BuiltIn, Head::Example(vec![String::new(); 5]), Some(&format), Seed(0)).unwrap();
+    let (start, frozen) = (model.starting_values().unwrap(), model.frozen_weights(Device::Cpu).unwrap());
     let replicas = Replicas::new(&model.layout, &frozen, &start, 3, None);
     tch::manual_seed(0);
     replicas.values().shallow_clone().copy_(&(replicas.values() + replicas.values().randn_like() * 0.02));

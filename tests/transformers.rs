@@ -50,21 +50,18 @@ fn check(folder: &Path) {
     };
     settings.dropout = Some(Fraction(0.0));
     let source = settings.resolve().unwrap();
-    let model = Model::new(&settings, &source, head, None).unwrap();
-    let (values, frozen) = (model.starting_values(Seed(0)).unwrap(), model.frozen_weights(Device::Cpu).unwrap());
-    let named = |flat: &Tensor| -> Vec<(String, Tensor)> {
-        let views = model.layout.views(&flat.unsqueeze(0), None).into_iter().zip(model.layout.iter());
-        views.filter_map(|(view, (_, spec))| Some((spec.name.clone(), view?.get(0)))).collect()
-    };
-    for (name, mut view) in named(&values) {
+    let model = Model::new(&settings, &source, head, None, Seed(0)).unwrap();
+    let (values, frozen) = (model.starting_values().unwrap(), model.frozen_weights(Device::Cpu).unwrap());
+    for (name, mut view) in model.layout.named(&values) {
         expected(&format!("value.{name}")).inspect(|value| view.copy_(value));
     }
 
     let examples = Vec::from_iter(
         sequences.into_iter().map(|(sequence, targets)| Example { content: Content::Text(vec![sequence]), targets }),
     );
-    let picks =
-        |numbers: &[usize]| Vec::from_iter(numbers.iter().map(|&number| Pick { example: &examples[number], key: 0 }));
+    let picks = |numbers: &[usize]| {
+        Vec::from_iter(numbers.iter().map(|&number| Pick { example: &examples[number], key: 0, owner: 0 }))
+    };
     let batch = Collator::Text(model.geometry.clone().unwrap()).batch(&[picks(&[0, 1, 2])], false, Device::Cpu);
     let weights = Plain::new(&model.layout, &frozen, &values);
     let pass = batch.pass(&weights);
@@ -86,7 +83,7 @@ fn check(folder: &Path) {
     // The loss is then taken in pieces for tokens, and whole for classes of texts.
     learner.most_scores = 100;
     learner.learn(group, &active, &[scale; 3]);
-    let gradients = named(&active.finish_step().1.get(1));
+    let gradients = model.layout.named(&active.finish_step().1.get(1));
     assert_eq!(gradients.len(), file.names().iter().filter(|name| name.starts_with("gradient.")).count());
     let gap_of = |(name, found): &(String, Tensor)| {
         let gap = distance(found, &expected(&format!("gradient.{name}")).expect(name));

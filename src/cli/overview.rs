@@ -33,6 +33,13 @@ pub fn show(overview: &Overview) {
         "clients:  {cohort} of {clients} a round, with {least} to {most} examples each (median {median})"
     ));
     say(format_args!("values:   {} trainable, {} frozen", count(trainable_values), count(frozen_values)));
+    match overview.privacy {
+        Some((noise, Some(epsilon), delta)) => say(format_args!(
+            "privacy:  noise multiplier {noise:.4}; epsilon {epsilon:.4} at delta {delta:e} by the last round"
+        )),
+        Some(_) => say("privacy:  none; updates are clipped, and get no noise"),
+        None => {}
+    }
     if overview.rounds_done > 0 {
         say(format_args!("rounds:   {} of {} are done already", overview.rounds_done, overview.rounds));
     }
@@ -40,7 +47,8 @@ pub fn show(overview: &Overview) {
 
 /// What `check` adds.
 pub fn show_costs(overview: &Overview) {
-    let (Traffic { up, down }, Memory { base, aggregation, weights, per_client }) = (overview.traffic, overview.memory);
+    let (Traffic { up, down }, Memory { base, aggregation, weights, per_client, disk }) =
+        (overview.traffic, overview.memory);
     say(format_args!("traffic:  {} up and {} down a round", bytes(up), bytes(down)));
     let (root, worker, on_device) =
         (bytes(base + aggregation), bytes(base + weights + per_client), bytes(weights + per_client));
@@ -51,4 +59,10 @@ pub fn show_costs(overview: &Overview) {
         "          each further client that a worker trains in the same group adds up to {}",
         bytes(per_client)
     ));
+    if disk > 0 {
+        say(format_args!(
+            "disk:     up to {} of clients' state, and that again for each of two checkpoints",
+            bytes(disk)
+        ));
+    }
 }

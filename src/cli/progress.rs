@@ -45,16 +45,13 @@ impl Observer for Progress {
         let headline = |scores: &Map<String, Value>| {
             scores.iter().nth(1).map(|score| format!("  {}", show(score))).unwrap_or_default()
         };
+        let loss = record.train_loss.map_or_else(|| "none".to_owned(), |loss| format!("{loss:.4}"));
         if let Some(bar) = &self.bar {
-            bar.set_message(format!("loss {:.4}{}", record.train_loss, headline(&self.scores)));
+            bar.set_message(format!("loss {loss}{}", headline(&self.scores)));
             bar.set_position(record.round as u64);
         } else if record.round == self.rounds || self.last_line.is_none_or(|time| time.elapsed() >= LINE_INTERVAL) {
-            let Record { round, train_loss, seconds, .. } = record;
-            say(format_args!(
-                "round {round}/{}  {seconds:.2} s  loss {train_loss:.4}{}",
-                self.rounds,
-                headline(&record.scores)
-            ));
+            let Record { round, seconds, .. } = record;
+            say(format_args!("round {round}/{}  {seconds:.2} s  loss {loss}{}", self.rounds, headline(&record.scores)));
             self.last_line = Some(Instant::now());
         }
     }
@@ -64,6 +61,7 @@ impl Observer for Progress {
             bar.finish_and_clear();
         }
         last.scores.iter().map(show).for_each(say);
+        last.epsilon.inspect(|epsilon| say(format_args!("epsilon {epsilon:.4}")));
         say(format_args!("the model is in {}", model.display()));
     }
 }

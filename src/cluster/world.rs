@@ -10,7 +10,7 @@ use mpi::collective::SystemOperation;
 use mpi::datatype::PartitionMut;
 use mpi::environment::Universe;
 use mpi::request::scope;
-use mpi::traits::{Communicator, Equivalence, Root};
+use mpi::traits::{Communicator, Destination, Equivalence, Root, Source};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -20,6 +20,8 @@ use super::{cores, ending, launcher, signals};
 
 /// Long messages go in pieces: MPI counts in 32 bits, and a piece of this size is summed while it is in cache.
 const PIECE_BYTES: usize = 1 << 20;
+/// The watch has another.
+const TAG: mpi::Tag = 0;
 
 pub struct World {
     /// Dropped in this order: the watch ends, and then MPI is finalised.
@@ -146,6 +148,22 @@ impl World {
                 });
             } else {
                 scope(|scope| complete(|world| world.process_at_rank(0).immediate_reduce_into(scope, &*piece, sum)));
+            }
+        }
+    }
+
+    /// Overwrites rank 0's `values` with those of rank `sender`. Only those two call it, right after [`Self::collect`].
+    pub fn hand_over(&self, sender: usize, values: &mut [f32]) {
+        for piece in values.chunks_mut(self.piece::<f32>()) {
+            match self.is_root() {
+                true => scope(|scope| {
+                    complete(|world| {
+                        world.process_at_rank(sender as i32).immediate_receive_into_with_tag(scope, piece, TAG)
+                    })
+                }),
+                false => scope(|scope| {
+                    complete(|world| world.process_at_rank(0).immediate_send_with_tag(scope, &*piece, TAG))
+                }),
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::path::Path;
+use std::sync::Mutex;
 
 use memmap2::Mmap;
 use tch::kind::Element;
@@ -37,12 +38,28 @@ pub fn all_finite(tensor: &Tensor) -> bool {
 
 /// The memory of a contiguous fp32 tensor on the CPU. No other view of it may be used meanwhile.
 pub fn host_values(tensor: &mut Tensor) -> &mut [f32] {
+    // SAFETY: the borrow keeps the storage alive.
+    unsafe { &mut *memory_of(tensor) }
+}
+
+/// As [`host_values`], to read. No other view of it may be written meanwhile.
+pub fn host_slice(tensor: &Tensor) -> &[f32] {
+    // SAFETY: as above.
+    unsafe { &*memory_of(tensor) }
+}
+
+fn memory_of(tensor: &Tensor) -> *mut [f32] {
     assert!(tensor.device() == Device::Cpu && tensor.kind() == Kind::Float && tensor.is_contiguous());
-    match tensor.numel() {
-        0 => &mut [],
-        // SAFETY: just checked, and the borrow keeps the storage alive.
-        length => unsafe { std::slice::from_raw_parts_mut(tensor.data_ptr().cast(), length) },
-    }
+    let start = if tensor.numel() == 0 { std::ptr::dangling_mut() } else { tensor.data_ptr().cast() };
+    std::ptr::slice_from_raw_parts_mut(start, tensor.numel())
+}
+
+/// Calls `job` with each chunk's offset and the chunk, on libtorch's threads.
+pub fn for_each_chunk<T: Send>(values: &mut [T], size: usize, job: impl Fn(usize, &mut [T]) + Sync) {
+    let chunks: Vec<Mutex<&mut [T]>> = values.chunks_mut(size).map(Mutex::new).collect();
+    libtorch::parallel_for(chunks.len(), |index| {
+        job(index * size, &mut chunks[index].lock().expect("each chunk has one thread"))
+    });
 }
 
 pub fn map_file(path: &Path) -> io::Result<Mmap> {

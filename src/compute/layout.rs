@@ -6,6 +6,13 @@ use tch::Tensor;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Param(pub(super) usize);
 
+impl Param {
+    /// Its place in the order of declaration.
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
 #[derive(Clone)]
 pub struct Spec {
     pub name: String,

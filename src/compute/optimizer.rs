@@ -1,5 +1,7 @@
 //! SGD and AdamW as PyTorch defines them, each one fused pass over a whole group's flat buffer.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
@@ -64,33 +66,33 @@ impl Descent {
 /// The optimizers of one group, which start afresh with it.
 pub struct Optimizer {
     descent: Descent,
-    state: Vec<Tensor>,
-    steps: Tensor,
+    /// Each like the group's values: SGD's velocity, or AdamW's two moments.
+    pub buffers: Vec<Tensor>,
 }
 
 impl Optimizer {
     pub fn new(descent: Descent, values: &Tensor) -> Self {
-        let state = (0..descent.buffers()).map(|_| values.zeros_like()).collect();
-        Self { descent, state, steps: Tensor::zeros([], (Kind::Float, values.device())) }
+        Self { descent, buffers: (0..descent.buffers()).map(|_| values.zeros_like()).collect() }
     }
 
-    /// Moves `values`, the first rows of the group's buffer. Nothing is read back from the device.
-    pub fn step(&mut self, values: &Tensor, gradients: &Tensor) {
-        let Descent { rule, lr, momentum, weight_decay, clip_norm } = self.descent;
-        let clients = values.size()[0];
+    /// Takes step `number`, from 0, for these `clients` of the group. Nothing is read back from the device.
+    pub fn step(&self, clients: Range<usize>, [values, gradients]: [&Tensor; 2], lr: f64, number: usize) {
+        let Descent { rule, momentum, weight_decay, clip_norm, .. } = self.descent;
+        let own = |buffer: &Tensor| buffer.slice(0, clients.start as i64, clients.end as i64, 1);
+        let (values, gradients) = (&own(values), &own(gradients));
         if let Some(limit) = clip_norm {
-            let blocks = gradients.view([clients, -1, NORM_BLOCK]).norm_scalaropt_dim(2, [2], false);
+            let blocks = gradients.view([clients.len() as i64, -1, NORM_BLOCK]).norm_scalaropt_dim(2, [2], false);
             let norms = blocks.square().sum_dim_intlist(1, true, None).sqrt();
             drop(gradients.shallow_clone().g_mul_(&((norms + 1e-6).reciprocal() * limit).clamp_max(1.0)));
         }
-        let state: Vec<Tensor> = self.state.iter().map(|buffer| buffer.narrow(0, 0, clients)).collect();
+        let state: Vec<Tensor> = self.buffers.iter().map(own).collect();
         match rule {
             // On a GPU the fused kernel spreads a small model over too few blocks.
             Rule::Sgd {} if state.is_empty() && weight_decay == 0.0 => libtorch::add_scaled(values, gradients, -lr),
             Rule::Sgd {} => libtorch::sgd(values, gradients, state.first(), lr, momentum, weight_decay),
             Rule::Adamw { betas, epsilon } => {
-                self.steps += 1;
-                let tensors = [values, gradients, &state[0], &state[1], &self.steps];
+                let steps = Tensor::full([], number as f64 + 1.0, (Kind::Float, values.device()));
+                let tensors = [values, gradients, &state[0], &state[1], &steps];
                 libtorch::adamw(tensors, lr, betas.map(|beta| beta.0), weight_decay, epsilon.0);
             }
         }
@@ -107,9 +109,14 @@ mod tests {
     /// Starts two clients at one, gives them these constant gradients, and checks where two steps lead.
     fn check(descent: Descent, gradients: [f32; 2], expected: [f32; 2]) {
         let values = Tensor::ones([2, 16], tch::kind::FLOAT_CPU);
-        let mut optimizer = Optimizer::new(descent, &values);
-        for _ in 0..2 {
-            optimizer.step(&values, &Tensor::from_slice(&gradients).unsqueeze(1).repeat([1, 16]));
+        let optimizer = Optimizer::new(descent, &values);
+        for number in 0..2 {
+            optimizer.step(
+                0..2,
+                [&values, &Tensor::from_slice(&gradients).unsqueeze(1).repeat([1, 16])],
+                descent.lr,
+                number,
+            );
         }
         let reached = download::<f32>(&values.select(1, 0));
         assert!(

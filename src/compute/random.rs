@@ -1,8 +1,15 @@
 //! Random streams that depend on what they are for, never on the rank or on the order of calls.
 
-use rand::SeedableRng;
+use rand::distr::Distribution;
+use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
+use tch::{Device, Kind, Tensor};
+
+use super::host::{for_each_chunk, host_values};
+
+/// A vector is drawn in blocks of this many values, each from a stream of its own, so that threads can share the work.
+const BLOCK: usize = 1 << 16;
 
 /// The experiment's seed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -18,6 +25,12 @@ pub enum Purpose {
     Cohort = 5,
     BatchOrder = 6,
     Dropout = 7,
+    ClientHoldOut = 8,
+    Absence = 9,
+    Attackers = 10,
+    Forgery = 11,
+    Rounding = 12,
+    PrivacyNoise = 13,
 }
 
 impl Seed {
@@ -26,6 +39,17 @@ impl Seed {
         let words = [self.0, purpose as u64, place[0] as u64, place[1] as u64];
         ChaCha8Rng::from_seed(bytemuck::cast(words.map(u64::to_le_bytes)))
     }
+}
+
+/// A vector on the CPU, which does not depend on the number of threads.
+pub fn random_vector(length: usize, distribution: impl Distribution<f32> + Sync, random: &mut ChaCha8Rng) -> Tensor {
+    let (key, mut vector) = (random.random(), Tensor::empty([length as i64], (Kind::Float, Device::Cpu)));
+    for_each_chunk(host_values(&mut vector), BLOCK, |offset, block| {
+        let mut random = ChaCha8Rng::from_seed(key);
+        random.set_stream(offset as u64);
+        block.fill_with(|| distribution.sample(&mut random));
+    });
+    vector
 }
 
 /// SplitMix64's output function (Steele et al., 2014): the `index`th value of the sequence that `key` starts.

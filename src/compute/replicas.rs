@@ -2,10 +2,10 @@
 
 use tch::{Kind, Tensor};
 
+use super::changes::{Changes, HeldRows};
 use super::gradient::Gradient;
 use super::host::upload;
 use super::layout::{Layout, Param};
-use super::libtorch::add_scaled;
 use super::weights::{Frozen, Plain, Weights};
 
 /// Each client's row starts on a cache line.
@@ -14,12 +14,14 @@ const ALIGNMENT: usize = 16;
 pub struct Replicas<'a> {
     layout: &'a Layout,
     frozen: &'a Frozen,
-    start: &'a Tensor,
+    /// Where the clients started: the held rows of the lookup table, `[clients, values]`, and everything after it.
+    start: (Option<Tensor>, Tensor),
     /// `[clients, width]`: the held rows of the lookup table, then everything else, then zeros up to the alignment.
     values: Tensor,
     gradients: Tensor,
-    /// `[clients, rows]`: which rows of the lookup table each client holds, its last one repeated as filling.
-    rows: Option<Tensor>,
+    /// The width without those zeros.
+    length: i64,
+    held: Option<HeldRows>,
 }
 
 impl<'a> Replicas<'a> {
@@ -28,28 +30,36 @@ impl<'a> Replicas<'a> {
     pub fn new(
         layout: &'a Layout,
         frozen: &'a Frozen,
-        start: &'a Tensor,
+        start: &Tensor,
         clients: usize,
         rows: Option<&[Vec<u32>]>,
     ) -> Self {
-        let rows = rows.filter(|_| layout.lookup().is_some()).map(|rows| {
+        let (device, clients) = (start.device(), clients as i64);
+        let held = rows.zip(layout.lookup()).map(|(rows, table)| {
             let most = rows.iter().map(Vec::len).max().unwrap_or(0);
             let filled = rows.iter().flat_map(|ids| (0..most).map(|slot| i64::from(ids[slot.min(ids.len() - 1)])));
-            upload(&filled.collect::<Vec<_>>(), &[clients as i64, -1], start.device())
+            let table_shape = layout.spec(table).shape[..].try_into().expect("a table has two dimensions");
+            HeldRows { ids: upload(&filled.collect::<Vec<_>>(), &[clients, -1], device), table_shape }
         });
-        let mut replicas = Self { layout, frozen, start, values: Tensor::new(), gradients: Tensor::new(), rows };
-        let (table, rest) = replicas.split(start);
-        let (held, rest_length) = (table.as_ref().map_or(0, |held| held.numel() / clients), rest.numel());
-        let width = (held + rest_length).next_multiple_of(ALIGNMENT);
-        for buffer in [&mut replicas.values, &mut replicas.gradients] {
-            *buffer = Tensor::empty([clients as i64, width as i64], (Kind::Float, start.device()));
-            drop(buffer.slice(1, (held + rest_length) as i64, None, 1).zero_());
-        }
-        if let Some(table) = table {
-            replicas.values.narrow(1, 0, held as i64).copy_(&table);
-        }
-        replicas.values.narrow(1, held as i64, rest_length as i64).copy_(&rest);
+        let start = held.as_ref().map_or((None, start.shallow_clone()), |held| {
+            let (table, rest) = held.split(start);
+            (Some(table.index_select(0, &held.ids.view(-1)).view([clients, -1])), rest)
+        });
+        let length = held.as_ref().map_or(0, HeldRows::length) + start.1.size()[0];
+        let [values, gradients] = [(); 2].map(|()| {
+            let buffer =
+                Tensor::empty([clients, (length as usize).next_multiple_of(ALIGNMENT) as i64], (Kind::Float, device));
+            drop(buffer.slice(1, length, None, 1).zero_());
+            buffer
+        });
+        let replicas = Self { layout, frozen, start, values, gradients, length, held };
+        replicas.beside_start().for_each(|(mut values, start)| values.copy_(start));
         replicas
+    }
+
+    /// The part of a buffer like [`Self::values`] that is not filling.
+    pub fn unpadded(&self, buffer: &Tensor) -> Tensor {
+        buffer.narrow(1, 0, self.length)
     }
 
     pub fn values(&self) -> &Tensor {
@@ -60,44 +70,28 @@ impl<'a> Replicas<'a> {
     pub fn first(&self, clients: usize) -> Active {
         let first = |tensor: &Tensor| tensor.narrow(0, 0, clients as i64);
         let (values, gradients) = (first(&self.values), first(&self.gradients));
-        let held = self.rows.as_ref().map(|rows| rows.size()[1]);
+        let held = self.held.as_ref().map(|held| held.ids.size()[1]);
         Active {
             weights: Plain::joining(self.layout.views(&values, held), self.frozen),
             targets: self.layout.views(&gradients, held).into_iter().map(|view| view.map(Gradient::new)).collect(),
-            rows: self.layout.lookup().zip(self.rows.as_ref().map(first)),
+            rows: self.layout.lookup().zip(self.held.as_ref().map(|held| first(&held.ids))),
             values,
             gradients,
         }
     }
 
-    /// Adds each client's change since the start, times its share, to the flat buffer `sum`.
-    pub fn add_changes(self, shares: &[f32], sum: &Tensor) {
-        let (table, rest) = self.split(self.start);
-        let shares_tensor = upload(shares, &[-1], sum.device());
-        let (held, rest_length) = (table.as_ref().map_or(0, |held| held.size()[1]), rest.size()[0]);
-        if let (Some(table), Some(rows)) = (table, &self.rows) {
-            let changes = (self.values.narrow(1, 0, held) - table) * shares_tensor.unsqueeze(1);
-            drop(self.table_in(sum).index_add_(0, &rows.view(-1), &changes.reshape([rows.numel() as i64, -1])));
-        }
-        let changes = self.values.narrow(1, held, rest_length).g_sub_(&rest);
-        let mut sum = sum.slice(0, -rest_length, None, 1);
-        match shares {
-            [share] => add_scaled(&sum, &changes.get(0), f64::from(*share)),
-            _ => drop(sum.addmv_(&changes.tr(), &shares_tensor)),
-        }
+    /// How far each client has moved since the start.
+    pub fn into_changes(self) -> Changes {
+        self.beside_start().for_each(|(mut values, start)| values -= start);
+        Changes::new(self.unpadded(&self.values), self.held)
     }
 
-    /// The held rows of a flat buffer's table, as `[clients, values]`, and what follows the table.
-    fn split(&self, flat: &Tensor) -> (Option<Tensor>, Tensor) {
-        let Some(rows) = &self.rows else { return (None, flat.shallow_clone()) };
-        let table = self.table_in(flat);
-        let held = table.index_select(0, &rows.view(-1)).view([rows.size()[0], -1]);
-        (Some(held), flat.slice(0, table.numel() as i64, None, 1))
-    }
-
-    fn table_in(&self, flat: &Tensor) -> Tensor {
-        let spec = self.layout.spec(self.layout.lookup().expect("rows are held only of a lookup table"));
-        flat.narrow(0, 0, spec.values()).view(&spec.shape[..])
+    /// Each part of the values, with where it started.
+    fn beside_start(&self) -> impl Iterator<Item = (Tensor, &Tensor)> {
+        let (table, rest) = &self.start;
+        let table_length = self.held.as_ref().map_or(0, HeldRows::length);
+        let table = table.as_ref().map(|table| (self.values.narrow(1, 0, table_length), table));
+        table.into_iter().chain([(self.values.slice(1, table_length, self.length, 1), rest)])
     }
 }
 

@@ -1,50 +1,78 @@
-//! A flat buffer as a safetensors file. Parameters go by name there, so their order may change between releases.
+//! Tensors as a safetensors file. A flat buffer's parameters go by name there, so their order may change between releases.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::File;
+use std::io::{BufWriter, Seek, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use safetensors::tensor::TensorView;
+use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 use tch::{Device, Kind, Tensor};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::host::{host_values, map_file};
-use super::layout::{Layout, Spec};
+use super::host::{host_slice, host_values, map_file};
+use super::layout::Layout;
+
+/// The tensors must be in fp32. A file that exists is overwritten in place, which the crate's own writer cannot do.
+pub fn write_tensors(tensors: Vec<(String, Tensor)>, path: &Path) -> Result<()> {
+    let (mut entries, mut end) = (Vec::new(), 0);
+    for (name, tensor) in &tensors {
+        let start = end;
+        end += tensor.numel() * size_of::<f32>();
+        entries.push((
+            name.clone(),
+            TensorInfo { dtype: Dtype::F32, shape: shape_of(tensor), data_offsets: (start, end) },
+        ));
+    }
+    let mut header =
+        serde_json::to_vec(&Metadata::new(Some(HashMap::from([("format".into(), "pt".into())])), entries)?)?;
+    header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
+    let mut file = BufWriter::new(File::options().write(true).create(true).truncate(false).open(path)?);
+    file.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())?;
+    for (_, tensor) in tensors {
+        file.write_all(bytemuck::cast_slice(host_slice(&tensor.to(Device::Cpu).contiguous())))?;
+    }
+    let length = file.stream_position()?;
+    Ok(file.into_inner()?.set_len(length)?)
+}
 
 impl Layout {
-    /// Each name starts with `prefix`.
-    pub fn write(&self, flat: &Tensor, prefix: &str, path: &Path) -> Result<()> {
-        let mut flat = flat.to(Device::Cpu);
-        let mut views = Vec::new();
-        for (spec, shape, bytes) in self.parts(&mut flat) {
-            views.push((format!("{prefix}{}", spec.name), TensorView::new(Dtype::F32, shape, bytes)?));
-        }
-        // The crate makes its file private, whatever the umask says.
-        let permissions = File::create(path)?.metadata()?.permissions();
-        safetensors::serialize_to_file(views, Some(HashMap::from([("format".to_owned(), "pt".to_owned())])), path)
-            .map_err(|error| anyhow::anyhow!("{error}"))?;
-        Ok(fs::set_permissions(path, permissions)?)
+    /// Each trainable parameter's name, with its view of the flat buffer.
+    pub fn named(&self, flat: &Tensor) -> Vec<(String, Tensor)> {
+        let views = self.views(&flat.unsqueeze(0), None).into_iter().zip(self.iter());
+        views.filter_map(|(view, (_, spec))| Some((spec.name.clone(), view?.get(0)))).collect()
+    }
+
+    pub fn write(&self, flat: &Tensor, path: &Path) -> Result<()> {
+        write_tensors(self.named(&flat.to(Device::Cpu)), path)
     }
 
     /// Gives a flat buffer on the CPU.
     pub fn read(&self, path: &Path) -> Result<Tensor> {
         let map = map_file(path)?;
         let file = SafeTensors::deserialize(&map)?;
-        let mut flat = Tensor::empty([self.trainable_values()], (Kind::Float, Device::Cpu));
-        for (Spec { name, .. }, shape, bytes) in self.parts(&mut flat) {
-            let view = file.tensor(name).with_context(|| format!("it has no `{name}`"))?;
-            ensure!(view.dtype() == Dtype::F32 && view.shape() == shape, "its `{name}` has another shape or type");
-            bytes.copy_from_slice(view.data());
+        let flat = Tensor::empty([self.trainable_values()], (Kind::Float, Device::Cpu));
+        for (name, mut part) in self.named(&flat) {
+            let view = file.tensor(&name).with_context(|| format!("it has no `{name}`"))?;
+            ensure!(
+                view.dtype() == Dtype::F32 && view.shape() == shape_of(&part),
+                "its `{name}` has another shape or type"
+            );
+            bytemuck::cast_slice_mut(host_values(&mut part)).copy_from_slice(view.data());
         }
         Ok(flat)
     }
 
-    fn parts<'a>(&'a self, flat: &'a mut Tensor) -> impl Iterator<Item = (&'a Spec, Vec<usize>, &'a mut [u8])> {
-        let mut rest = host_values(flat);
-        self.iter().filter(|(_, spec)| spec.trainable).map(move |(_, spec)| {
-            let values = rest.split_off_mut(..spec.values() as usize).expect("the buffer fits the layout");
-            (spec, spec.shape.iter().map(|&size| size as usize).collect(), bytemuck::cast_slice_mut(values))
-        })
+    /// Of a flat buffer on the CPU: the sum of each parameter's XXH3-64, seeded with that of its name. Manifests store this.
+    pub fn digest(&self, flat: &Tensor) -> u64 {
+        let of_part = |(name, part): &(String, Tensor)| {
+            xxh3_64_with_seed(bytemuck::cast_slice(host_slice(part)), xxh3_64(name.as_bytes()))
+        };
+        self.named(flat).iter().map(of_part).fold(0, u64::wrapping_add)
     }
+}
+
+fn shape_of(tensor: &Tensor) -> Vec<usize> {
+    tensor.size().into_iter().map(|size| size as usize).collect()
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::line::Line;
 use super::remarks::Remarks;
 use super::settings::Name;
 
@@ -28,12 +29,12 @@ impl Classes {
 /// A label as written in a file.
 pub struct Label {
     pub name: String,
-    pub line: Option<usize>,
+    pub line: Option<Line>,
 }
 
 impl Label {
     /// Spaces around a label do not count, nor does the `.0` that pandas adds to whole numbers.
-    pub fn new(text: &str, line: impl Into<Option<usize>>) -> Self {
+    pub fn new(text: &str, line: impl Into<Option<Line>>) -> Self {
         let text = text.trim();
         let whole = text.strip_suffix(".0").filter(|digits| digits.parse::<i64>().is_ok());
         Self { name: whole.unwrap_or(text).to_owned(), line: line.into() }
@@ -75,7 +76,7 @@ impl Labeller {
                 names.len() - 1
             });
             if number >= *predictable {
-                let place = line.map(|line| format!("line {line}: ")).unwrap_or_default();
+                let place = line.map(|line| format!("{line}: ")).unwrap_or_default();
                 ensure!(!is_training, "{place}the label `{name}` is not in `data.labels`; add it there");
                 remarks.add("labels that training never saw, which count as mistakes", *line);
             }
@@ -139,7 +140,8 @@ mod tests {
     use super::*;
 
     fn number(labeller: &mut Labeller, labels: &str) -> Result<Vec<u32>> {
-        let labels: Vec<Label> = labels.split(',').zip(1..).map(|(text, line)| Label::new(text, line)).collect();
+        let labels: Vec<Label> =
+            labels.split(',').zip(1..).map(|(text, line)| Label::new(text, Line::from(line))).collect();
         labeller.number(&labels, &mut Remarks::default())
     }
 

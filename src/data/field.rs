@@ -88,7 +88,7 @@ mod tests {
     use super::*;
 
     fn fill(source: &str) -> Result<(String, Vec<Range<usize>>)> {
-        let row = Row { line: 2, cells: vec![Some("a {b}".into()), Some(7.into())] };
+        let row = Row { line: 2.into(), cells: vec![Some("a {b}".into()), Some(7.into())] };
         let table = Table { columns: vec!["Title ".into(), "b".into()], rows: Vec::new() };
         Field::new(&table, "text", &Name(source.into()))?.fill(&row).map(|filled| (filled.text, filled.spans))
     }

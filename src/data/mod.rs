@@ -3,6 +3,7 @@
 mod classes;
 mod field;
 mod formats;
+mod line;
 mod partition;
 mod remarks;
 mod settings;
@@ -11,9 +12,10 @@ mod table;
 
 pub use classes::{Classes, Label, Labeller};
 pub use field::{Field, Filled};
-pub use formats::{Format, Images, Rows, files_of, read};
-pub use partition::Partition;
+pub use formats::{Format, Images, Rows, files_of};
+pub use line::Line;
+pub use partition::{Holdings, Partition};
 pub use remarks::Remarks;
 pub use settings::{DataSettings, HeldOut, Name, Texts};
-pub use splits::{Split, Splits};
+pub use splits::{Numbered, Origin, Provenance, Split, Splits};
 pub use table::{Row, Table};

@@ -1,7 +1,7 @@
 //! The `data` part of an experiment.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -60,6 +60,12 @@ impl DataSettings {
 pub enum HeldOut {
     File(PathBuf),
     Percent(f64),
+}
+
+impl HeldOut {
+    pub fn file(&self) -> Option<&Path> {
+        if let Self::File(path) = self { Some(path) } else { None }
+    }
 }
 
 impl TryFrom<Value> for HeldOut {

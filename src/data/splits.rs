@@ -6,8 +6,10 @@ use anyhow::{Context, Result, ensure};
 use rand::seq::index;
 use serde::{Deserialize, Serialize};
 
+use super::formats::{self, Format, Rows};
 use super::remarks::Remarks;
 use super::settings::{DataSettings, HeldOut};
+use super::table::Table;
 use crate::compute::{Purpose, Seed};
 use crate::settings::Amount;
 
@@ -28,57 +30,104 @@ impl Split {
     }
 }
 
+/// Something that was made from a file's row, with that row's number from 0.
+pub type Numbered<T> = (usize, T);
+
+/// Which example of its file an example is, whatever was left out or held out before it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Origin {
+    pub row: usize,
+    /// Its place among the examples of a row that gave several, as a long document does.
+    pub part: Option<usize>,
+}
+
+/// The training file, as a partition needs it.
+#[derive(Default)]
+pub struct Provenance {
+    pub rows: usize,
+    /// Absent for images.
+    pub table: Option<Table>,
+    /// One for each training example.
+    pub origins: Vec<Origin>,
+}
+
 /// A split that the experiment does not have is empty.
 #[derive(Serialize, Deserialize)]
-pub struct Splits<T>([Vec<T>; 3]);
+pub struct Splits<T> {
+    examples: [Vec<T>; 3],
+    /// Only the rank that read the files has this.
+    #[serde(skip)]
+    pub provenance: Provenance,
+}
 
 impl<T> Default for Splits<T> {
     fn default() -> Self {
-        Self(Default::default())
+        Self { examples: Default::default(), provenance: Provenance::default() }
     }
 }
 
 impl<T> Splits<T> {
-    /// Calls `read` on each file, the training file first, and reports what it remarked.
+    /// Reads each file, the training file first, has `convert` make examples of it in the order of its rows, and
+    /// reports what was remarked. `usual` is the task's format for a file whose name gives none.
     pub fn load(
         settings: &mut DataSettings,
+        usual: Option<Format>,
         seed: Seed,
-        mut read: impl FnMut(&Path, &mut DataSettings, &mut Remarks) -> Result<Vec<T>>,
+        mut convert: impl FnMut(&mut Rows, &mut DataSettings, &mut Remarks) -> Result<Vec<Numbered<T>>>,
     ) -> Result<Self> {
         let DataSettings { train: train_file, test, validation, limit, .. } = settings.clone();
         let mut read_file = |path: &Path| {
             let mut remarks = Remarks::default();
-            let examples = read(path, settings, &mut remarks).with_context(|| path.display().to_string())?;
+            let mut read = || {
+                let mut rows = formats::read(path, settings, usual, &mut remarks)?;
+                anyhow::Ok((rows.count(), convert(&mut rows, settings, &mut remarks)?, rows))
+            };
+            let (count, examples, rows) = read().with_context(|| path.display().to_string())?;
             remarks.lines().for_each(|line| log::warn!("{}: {line}", path.display()));
             ensure!(!examples.is_empty(), "{}: it has no usable examples", path.display());
-            Ok(examples)
+            Ok((with_origins(examples), count, rows))
         };
-        let mut train = read_file(&train_file)?;
+        let (mut train, rows, read) = read_file(&train_file)?;
         let whole = train.len();
         let mut held_out = |source, split: Split| match source {
             None => Ok(Vec::new()),
-            Some(HeldOut::File(path)) => read_file(&path),
+            Some(HeldOut::File(path)) => read_file(&path).map(|(examples, ..)| examples),
             Some(HeldOut::Percent(percent)) => {
                 let count = Amount::Percent(percent).of(whole);
-                ensure!(
-                    count < train.len(),
-                    "`data.{}`: {percent}% leaves none of {whole} examples to train on",
-                    split.name()
-                );
+                let name = split.name();
+                ensure!(count < train.len(), "`data.{name}`: {percent}% leaves none of {whole} examples to train on");
                 Ok(take_at_random(&mut train, count, seed, Purpose::HoldOut, split))
             }
         };
         let (test, validation) = (held_out(test, Split::Test)?, held_out(validation, Split::Validation)?);
-        let limited = |(split, mut examples): (Split, Vec<T>)| match limit.map(usize::from) {
+        let limited = |(split, mut examples): (Split, Vec<_>)| match limit.map(usize::from) {
             Some(limit) if limit < examples.len() => take_at_random(&mut examples, limit, seed, Purpose::Limit, split),
             _ => examples,
         };
-        Ok(Self([(Split::Train, train), (Split::Validation, validation), (Split::Test, test)].map(limited)))
+        let splits = [(Split::Train, train), (Split::Validation, validation), (Split::Test, test)].map(limited);
+        let origins = splits[0].iter().map(|(origin, _)| *origin).collect();
+        Ok(Self {
+            examples: splits.map(|split| split.into_iter().map(|(_, example)| example).collect()),
+            provenance: Provenance {
+                rows,
+                table: if let Rows::Table(table) = read { Some(table) } else { None },
+                origins,
+            },
+        })
     }
 
     pub fn get(&self, split: Split) -> &[T] {
-        &self.0[split as usize]
+        &self.examples[split as usize]
     }
+}
+
+fn with_origins<T>(examples: Vec<Numbered<T>>) -> Vec<(Origin, T)> {
+    let of_row = |own: &[Numbered<T>]| {
+        let (row, parts) = (own[0].0, own.len());
+        (0..parts).map(move |part| Origin { row, part: (parts > 1).then_some(part) })
+    };
+    let origins: Vec<Origin> = examples.chunk_by(|a, b| a.0 == b.0).flat_map(of_row).collect();
+    origins.into_iter().zip(examples).map(|(origin, (_, example))| (origin, example)).collect()
 }
 
 /// Both what is taken and what stays keep the file's order.
@@ -98,10 +147,14 @@ mod tests {
     #[test]
     fn held_out_shares_are_disjoint_and_lose_nothing() {
         let (test, validation) = (Some(HeldOut::Percent(20.0)), Some(HeldOut::Percent(10.0)));
-        let mut settings = DataSettings { test, validation, ..DataSettings::default() };
-        let Splits(parts) = Splits::load(&mut settings, Seed(3), |_, _, _| Ok((0..200).collect())).unwrap();
-        assert_eq!(parts.each_ref().map(Vec::len), [140, 20, 40]);
-        let mut all = parts.concat();
+        let mut settings = DataSettings { train: file!().into(), test, validation, ..DataSettings::default() };
+        let pairs = |_: &mut Rows, _: &mut DataSettings, _: &mut Remarks| Ok((0..200).map(|id| (id / 2, id)).collect());
+        let Splits { examples, provenance } = Splits::load(&mut settings, Some(Format::Text), Seed(3), pairs).unwrap();
+        assert_eq!(examples.each_ref().map(Vec::len), [140, 20, 40]);
+        assert!(
+            provenance.origins.into_iter().eq(examples[0].iter().map(|id| Origin { row: id / 2, part: Some(id % 2) }))
+        );
+        let mut all = examples.concat();
         all.sort_unstable();
         assert_eq!(all, (0..200).collect::<Vec<_>>());
     }

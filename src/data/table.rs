@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
+use super::line::Line;
 use super::settings::Name;
 use crate::settings::unknown;
 
@@ -16,8 +17,8 @@ pub struct Table {
 
 #[derive(Debug, PartialEq)]
 pub struct Row {
-    /// Where the row starts in its file, from 1.
-    pub line: usize,
+    /// Where the row starts.
+    pub line: Line,
     /// `None`, or a short list, where the row lacks a column.
     pub cells: Vec<Option<Value>>,
 }
@@ -34,6 +35,24 @@ impl Table {
             [] => Err(anyhow!(unknown("column", name, &self.columns))),
             _ => bail!("several columns are named `{name}`; rename all but one"),
         }
+    }
+
+    /// Adds another file's rows, each cell under the column of its name.
+    pub(super) fn append(&mut self, Self { columns, mut rows }: Self) -> Result<()> {
+        if self.columns.is_empty() {
+            self.columns.clone_from(&columns);
+        }
+        if self.columns != columns {
+            let added: Vec<String> = columns.iter().filter(|name| !self.has(name)).cloned().collect();
+            self.columns.extend(added);
+            let places: Vec<usize> = columns.iter().map(|name| self.column(name)).collect::<Result<_>>()?;
+            for row in &mut rows {
+                let cells = std::mem::replace(&mut row.cells, vec![None; self.columns.len()]);
+                places.iter().zip(cells).for_each(|(&place, cell)| row.cells[place] = cell);
+            }
+        }
+        self.rows.extend(rows);
+        Ok(())
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -65,6 +84,10 @@ impl Table {
     /// A cell as text. A null is empty.
     pub fn text<'a>(&self, row: &'a Row, column: usize) -> Result<Cow<'a, str>> {
         self.scalar(column, self.cell(row, column)?)
+    }
+
+    pub fn holds_list(&self, row: &Row, column: usize) -> bool {
+        self.cell(row, column).is_ok_and(Value::is_array)
     }
 
     /// A cell that holds a list, or text whose items are separated by spaces.

@@ -14,16 +14,16 @@ pub fn steps<'a>(
     mut examples: Vec<&'a Example>,
     seed: Seed,
     place: [usize; 2],
+    owner: usize,
 ) -> Vec<Vec<Pick<'a>>> {
     let (mut order, mut dropout) = (seed.stream(Purpose::BatchOrder, place), seed.stream(Purpose::Dropout, place));
     let size = settings.step_size(examples.len());
-    let per_pass = if settings.steps.is_some() { examples.len() / size } else { examples.len().div_ceil(size) };
-    let count = settings.steps.map_or_else(|| settings.epochs.map_or(1, usize::from) * per_pass, usize::from);
+    let (per_pass, count) = (settings.steps_a_pass(examples.len()), settings.steps_a_round(examples.len()));
     let mut steps = Vec::new();
     while steps.len() < count {
         examples.shuffle(&mut order);
         for step in examples.chunks(size).take(per_pass.min(count - steps.len())) {
-            steps.push(step.iter().map(|example| Pick { example, key: dropout.random() }).collect());
+            steps.push(step.iter().map(|example| Pick { example, key: dropout.random(), owner }).collect());
         }
     }
     steps
@@ -40,7 +40,7 @@ mod tests {
         let examples: Vec<Example> =
             (0..examples).map(|id| Example { content: Content::Image(vec![]), targets: vec![id] }).collect();
         let settings: ClientSettings = serde_json::from_value(settings).unwrap();
-        let steps = steps(&settings, examples.iter().collect(), Seed(0), [1, 2]);
+        let steps = steps(&settings, examples.iter().collect(), Seed(0), [1, 2], 0);
         assert_eq!(steps.iter().map(Vec::len).sum::<usize>(), settings.examples_a_round(examples.len()));
         steps.iter().map(|step| step.iter().map(|pick| pick.example.targets[0]).collect()).collect()
     }

@@ -5,9 +5,10 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::schedule::Schedule;
 use crate::compute::{Descent, Rule};
 use crate::model::ModelSettings;
-use crate::settings::{Fraction, NonNegative, Positive, choice};
+use crate::settings::{Amount, Fraction, NonNegative, Positive, choice};
 
 /// A client's steps are all drawn before its first, so that it knows which embedding rows it needs.
 const MOST_EXAMPLES_A_ROUND: usize = 100_000_000;
@@ -26,6 +27,16 @@ pub struct ClientSettings {
     pub(super) accumulation: NonZeroUsize,
     pub(super) epochs: Option<NonZeroUsize>,
     pub(super) steps: Option<NonZeroUsize>,
+    /// Of the rate, over the rounds.
+    #[serde(with = "choice")]
+    pub schedule: Option<Schedule>,
+    /// Of the round's rate, over a client's steps.
+    #[serde(with = "choice")]
+    step_schedule: Option<Schedule>,
+    /// That a chosen client sends nothing back.
+    pub(super) drop_probability: Fraction,
+    /// How much of its data each client holds out.
+    pub validation: Option<Amount>,
 }
 
 impl Default for ClientSettings {
@@ -40,6 +51,10 @@ impl Default for ClientSettings {
             accumulation: NonZeroUsize::MIN,
             epochs: None,
             steps: None,
+            schedule: None,
+            step_schedule: None,
+            drop_probability: Fraction(0.0),
+            validation: None,
         }
     }
 }
@@ -52,13 +67,22 @@ impl ClientSettings {
         let rule = *self.optimizer.get_or_insert(if model.is_built_in() { Rule::Sgd {} } else { Rule::adamw() });
         let is_sgd = rule == Rule::Sgd {};
         ensure!(is_sgd || self.momentum.0 == 0.0, "`client.momentum` is for sgd; adamw has `client.optimizer.betas`");
-        self.lr.get_or_insert(NonNegative(match (is_sgd, model.is_built_in(), model.adapter.is_some()) {
-            (true, true, _) => 0.05,
-            (true, false, _) => 0.01,
-            (false, true, _) => 1e-3,
-            (false, false, true) => 3e-4,
-            (false, false, false) => 5e-5,
-        }));
+        let NonNegative(lr) =
+            *self.lr.get_or_insert(NonNegative(match (is_sgd, model.is_built_in(), model.adapter.is_some()) {
+                (true, true, _) => 0.05,
+                (true, false, _) => 0.01,
+                (false, true, _) => 1e-3,
+                (false, false, true) => 3e-4,
+                (false, false, false) => 5e-5,
+            }));
+        for (key, schedule) in [("schedule", self.schedule), ("step_schedule", self.step_schedule)] {
+            let floor = schedule.map_or(0.0, Schedule::floor);
+            ensure!(floor <= lr, "`client.{key}.floor` is a rate, and {floor} is above `client.lr`, {lr}");
+        }
+        ensure!(
+            !matches!(self.validation, Some(Amount::All | Amount::Percent(100.0))),
+            "`client.validation` leaves nothing to train on"
+        );
         Ok(())
     }
 
@@ -72,10 +96,32 @@ impl ClientSettings {
         Ok(())
     }
 
-    pub(super) fn descent(&self) -> Descent {
+    pub fn descent(&self) -> Descent {
         let (rule, NonNegative(lr)) = self.optimizer.zip(self.lr).expect("the settings were resolved");
         let clip_norm = self.clip_norm.map(|norm| norm.0);
         Descent { rule, lr, momentum: self.momentum.0, weight_decay: self.weight_decay.0, clip_norm }
+    }
+
+    /// The round's rate, if a schedule decides it.
+    pub fn scheduled_rate(&self, round: usize, rounds: usize) -> Option<f64> {
+        self.schedule.map(|schedule| schedule.rate(self.descent().lr, round - 1, rounds))
+    }
+
+    /// The rate of each step, for a client that has this many examples.
+    pub(super) fn rates(&self, round: usize, rounds: usize, examples: usize) -> Vec<f64> {
+        let (peak, steps) =
+            (self.scheduled_rate(round, rounds).unwrap_or(self.descent().lr), self.steps_a_round(examples));
+        (0..steps).map(|step| self.step_schedule.map_or(peak, |schedule| schedule.rate(peak, step, steps))).collect()
+    }
+
+    /// The steps between two shuffles.
+    pub(super) fn steps_a_pass(&self, examples: usize) -> usize {
+        let size = self.step_size(examples);
+        if self.steps.is_some() { examples / size } else { examples.div_ceil(size) }
+    }
+
+    pub(super) fn steps_a_round(&self, examples: usize) -> usize {
+        self.steps.map_or_else(|| self.epochs.map_or(1, usize::from) * self.steps_a_pass(examples), usize::from)
     }
 
     /// The examples of one step, for a client that has this many.

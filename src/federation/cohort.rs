@@ -1,43 +1,67 @@
-//! The clients: who takes part in a round, and on which worker.
+//! Who takes part in a round, and on which worker.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use rand::RngExt;
 use rand::seq::index;
+use serde::{Deserialize, Serialize};
 
-use super::client::ClientSettings;
-use crate::compute::{Purpose, Seed};
-use crate::task::Example;
+use super::population::Population;
+use crate::compute::Purpose;
 
-/// All clients, and how they train.
-#[derive(Clone, Copy)]
-pub struct Population<'a> {
-    pub examples: &'a [Example],
-    /// Each client's example numbers.
-    pub partition: &'a [Vec<u32>],
-    pub settings: &'a ClientSettings,
-    pub per_round: usize,
-    pub seed: Seed,
+/// The `selection` choice.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Selection {
+    Uniform {},
+    /// One after another without replacement, each in proportion to its examples.
+    BySize {},
+    /// In the order of their ids, going on where the last round stopped.
+    InTurn {},
+    /// Each client on its own, with the probability that gives `clients_per_round` on average.
+    Poisson {},
 }
 
-impl<'a> Population<'a> {
-    /// Uniformly without replacement, in ascending order.
-    pub(super) fn draw(&self, round: usize) -> Vec<usize> {
-        let mut random = self.seed.stream(Purpose::Cohort, [round, 0]);
-        let mut cohort = index::sample(&mut random, self.partition.len(), self.per_round).into_vec();
+impl Selection {
+    /// In ascending order.
+    pub(super) fn draw(self, population: &Population, round: usize) -> Vec<usize> {
+        let (clients, count) = (population.count(), population.clients.per_round);
+        let random = &mut population.seed.stream(Purpose::Cohort, [round, 0]);
+        let mut cohort = match self {
+            Self::Uniform {} => index::sample(random, clients, count).into_vec(),
+            Self::BySize {} => index::sample_weighted(random, clients, |client| population.size(client) as f64, count)
+                .expect("every client has an example")
+                .into_vec(),
+            Self::InTurn {} => (0..count).map(|place| ((round - 1) * count + place) % clients).collect(),
+            Self::Poisson {} => (0..clients).filter(|_| random.random_bool(count as f64 / clients as f64)).collect(),
+        };
         cohort.sort_unstable();
         cohort
     }
+}
 
-    pub(super) fn examples_of(&self, client: usize) -> impl Iterator<Item = &'a Example> {
-        self.partition[client].iter().map(|&example| &self.examples[example as usize])
-    }
+pub struct Cohort {
+    pub round: usize,
+    /// Those that train, in ascending order.
+    pub members: Vec<Member>,
+    /// Those that were sent the model, and send nothing back.
+    pub dropped: Vec<usize>,
+}
 
-    /// The rows that the client is expected to pass through the model in a round.
-    pub(super) fn cost(&self, client: usize) -> usize {
-        let (examples, rows) =
-            (self.partition[client].len(), self.examples_of(client).map(Example::rows).sum::<usize>());
-        rows.saturating_mul(self.settings.examples_a_round(examples)) / examples
+/// A client's part in a round.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Member {
+    pub client: usize,
+    /// Its weight in the mean.
+    pub share: f32,
+    pub attacks: bool,
+}
+
+impl Cohort {
+    /// Their places among the members.
+    pub fn attackers(&self) -> Vec<usize> {
+        (0..self.members.len()).filter(|&place| self.members[place].attacks).collect()
     }
 }
 
@@ -57,26 +81,47 @@ pub fn deal<T>(mut items: Vec<(usize, T)>, workers: usize) -> Vec<Vec<T>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::compute::Seed;
+    use crate::federation::{ClientSettings, Clients};
 
     #[test]
     fn one_costly_client_gets_a_worker_to_itself() {
         assert_eq!(deal(vec![(2, 'a'), (3, 'b'), (9, 'c'), (4, 'd')], 2), [vec!['c'], vec!['d', 'b', 'a']]);
     }
 
+    /// The cohorts of 4,000 rounds, from 20 clients of which client `c` has `c + 1` examples.
+    fn cohorts(selection: Selection, per_round: usize, seed: u64) -> Vec<Vec<usize>> {
+        let clients = &Clients { train: (1..=20).map(|size| vec![0; size]).collect(), per_round, ..Clients::default() };
+        let population =
+            Population { examples: &[], clients, settings: &ClientSettings::default(), rounds: 0, seed: Seed(seed) };
+        (1..=4000).map(|round| selection.draw(&population, round)).collect()
+    }
+
+    fn count(cohorts: &[Vec<usize>], client: usize) -> f64 {
+        cohorts.iter().filter(|cohort| cohort.contains(&client)).count() as f64
+    }
+
     #[test]
     fn cohorts_are_uniform_and_follow_the_seed() {
-        let (partition, settings) = (vec![Vec::new(); 20], ClientSettings::default());
-        let population = |seed| Population {
-            examples: &[],
-            partition: &partition,
-            settings: &settings,
-            per_round: 5,
-            seed: Seed(seed),
-        };
-        let mut counts = [0; 20];
-        (1..=4000).flat_map(|round| population(0).draw(round)).for_each(|client| counts[client] += 1);
-        // The mean is 1000 and the deviation 27.
-        assert!(counts.iter().all(|count| (900..1100).contains(count)), "{counts:?}");
-        assert_ne!(population(0).draw(1), population(1).draw(1));
+        for selection in [Selection::Uniform {}, Selection::Poisson {}] {
+            let drawn = cohorts(selection, 5, 0);
+            // The mean is 1000 and the deviation 27.
+            assert!((0..20).all(|client| (count(&drawn, client) - 1000.0).abs() < 100.0));
+            assert_ne!(drawn, cohorts(selection, 5, 1));
+        }
+    }
+
+    #[test]
+    fn poisson_cohorts_have_a_binomial_size_and_may_be_empty() {
+        // 4000 * 0.9^20 = 486, with a deviation of 21.
+        let empty = cohorts(Selection::Poisson {}, 2, 0).iter().filter(|cohort| cohort.is_empty()).count();
+        assert!((420..550).contains(&empty), "{empty}");
+    }
+
+    #[test]
+    fn clients_come_in_proportion_to_their_size_or_in_turn() {
+        let (drawn, expected) = (cohorts(Selection::BySize {}, 1, 0), |client| 4000.0 * (client + 1) as f64 / 210.0);
+        assert!((0..20).all(|client| (count(&drawn, client) - expected(client)).abs() < 4.0 * expected(client).sqrt()));
+        assert_eq!(cohorts(Selection::InTurn {}, 3, 0)[5..8], [[15, 16, 17], [0, 18, 19], [1, 2, 3]]);
     }
 }

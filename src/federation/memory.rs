@@ -1,6 +1,6 @@
 //! An estimate of a rank's memory, from which the group size follows.
 
-use super::client::ClientSettings;
+use super::{Method, Population};
 use crate::data::Split;
 use crate::model::Model;
 use crate::task::{Dataset, Example};
@@ -13,16 +13,21 @@ const RUNTIME_BYTES: usize = 380 << 20;
 pub struct Memory {
     /// Host memory that every rank needs for the program and the data.
     pub base: usize,
-    /// On rank 0: the model before and after a round, and the clients' sum.
+    /// On rank 0: the server's state before and after a round, and the uplinks.
     pub aggregation: usize,
     /// On a worker's device: the frozen weights, the round's model and the clients' sum.
     pub weights: usize,
     /// On a worker's device, for each client of a group: values, gradients, optimizer and a batch of the longest example.
     pub per_client: usize,
+    /// On disk: the state of as many clients as the run can visit.
+    pub disk: usize,
 }
 
 impl Memory {
-    pub fn estimate(model: &Model, dataset: &Dataset, settings: &ClientSettings) -> Self {
+    pub fn estimate(model: &Model, dataset: &Dataset, population: &Population, method: &Method) -> Self {
+        let (settings, descent) = (population.settings, population.descent());
+        let (shared, kept, cohort) =
+            (method.algorithm.shared().len(), method.kept(&descent), population.clients.per_round);
         let bytes = |values: usize| values.saturating_mul(size_of::<f32>());
         let (trainable, frozen) = (model.layout.trainable_values() as usize, model.layout.frozen_values() as usize);
         let train = dataset.examples.get(Split::Train);
@@ -32,9 +37,13 @@ impl Memory {
         Self {
             base: RUNTIME_BYTES
                 + splits.iter().flat_map(|&split| dataset.examples.get(split)).map(Example::bytes).sum::<usize>(),
-            aggregation: bytes(3 * trainable),
-            weights: bytes(frozen + 2 * trainable),
-            per_client: bytes(trainable * (2 + settings.descent().buffers()) + activations),
+            aggregation: bytes(
+                trainable * (3 + 3 * shared + 2 * method.server.buffers() + if method.gathers() { cohort } else { 0 }),
+            ),
+            weights: bytes(frozen + 2 * trainable * (1 + shared)),
+            per_client: bytes(trainable * (2 + descent.buffers() + 2 * kept) + activations),
+            disk: bytes(trainable * kept)
+                .saturating_mul(population.count().min(cohort.saturating_mul(population.rounds))),
         }
     }
 }

@@ -1,16 +1,30 @@
-//! The round, on rank 0 and on workers, and the algorithms that fill it in.
+//! The round, on rank 0 and on workers, and the algorithms and stages that fill it in.
 
 mod algorithms;
 mod batches;
 mod client;
 mod cohort;
+mod group;
 mod memory;
+mod method;
+mod population;
 mod round;
+mod schedule;
+mod server;
+pub mod stages;
+mod state;
+mod store;
 mod worker;
 
-pub use algorithms::{Algorithm, Traffic, registry};
+pub use algorithms::{Algorithm, Guarantee, Roster, registry};
 pub use client::ClientSettings;
-pub use cohort::Population;
+pub use cohort::{Cohort, Member, Selection};
+pub use group::{Group, Local, Rows, Step, Trained};
 pub use memory::Memory;
+pub use method::{Kinds, Method, MethodSettings, Traffic};
+pub use population::{Clients, Population};
 pub use round::{Federation, Round};
-pub use worker::{Group, Worker};
+pub use server::{ServerSettings, Weighting};
+pub use state::State;
+pub use store::{Held, Index, Store};
+pub use worker::Worker;

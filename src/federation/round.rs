@@ -1,97 +1,122 @@
 //! The round. Rank 0 gives orders, and every rank, rank 0 too, carries each one out through the same code.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
-use super::algorithms::{Algorithm, Traffic};
-use super::cohort::{Population, deal};
-use super::worker::{Assignment, Worker};
+use super::cohort::deal;
+use super::worker::{Inbox, Report, Worker};
+use super::{Cohort, Held, Index, Member, Method, Population, State, Traffic};
 use crate::cluster::World;
 use crate::compute::{all_finite, host_values};
 use crate::data::Split;
-use crate::task::Tally;
+use crate::task::{Example, Tally};
+
+/// One worker's clients, in ascending order.
+type Hand = Vec<(Member, Held)>;
 
 #[derive(Serialize, Deserialize)]
 enum Order {
-    /// Take rank 0's trainable values.
+    /// Take rank 0's trainable values, and the buffers that the algorithm shares.
     Receive,
-    /// With each worker's clients.
     Train {
         round: usize,
-        hands: Vec<Vec<Assignment>>,
+        hands: Vec<Hand>,
     },
     Evaluate(Split),
+    /// Each client's own validation data.
+    EvaluateClients,
     Finish,
 }
 
 /// What a round's training gave.
 pub struct Round {
-    /// The cohort in ascending order, each client with its tally.
-    pub clients: Vec<(usize, Tally)>,
-    /// Of the whole cohort.
+    pub cohort: Cohort,
+    /// One for each member.
+    pub tallies: Vec<Tally>,
+    /// The clients whose uplinks were not finite.
+    pub discarded: Vec<usize>,
     pub traffic: Traffic,
+    /// What the members remember now.
+    pub held: Index,
 }
 
 /// One rank's part in the run.
 pub struct Federation<'a> {
     world: &'a World,
     population: Population<'a>,
-    algorithm: &'a dyn Algorithm,
+    method: &'a Method,
     /// Absent on rank 0, unless it is the only rank.
     worker: Option<Worker<'a>>,
-    /// The model's trainable values and the sum of the uplinks, on the worker's device or else in host memory.
-    values: Tensor,
-    sum: Tensor,
+    /// On the worker's device, or else in host memory.
+    state: State,
+    /// Only rank 0 has it.
+    index: Index,
     are_workers_current: bool,
 }
 
 impl<'a> Federation<'a> {
-    /// Only rank 0's `values` count; the others' need only be of the right size.
+    /// Only rank 0's `state` counts; the others' values need only be of the right size.
     pub fn new(
         world: &'a World,
         population: Population<'a>,
-        algorithm: &'a dyn Algorithm,
+        method: &'a Method,
         worker: Option<Worker<'a>>,
-        values: &Tensor,
+        state: &State,
+        index: Index,
     ) -> Self {
-        let values = values.to(worker.as_ref().map_or(Device::Cpu, |worker| worker.learner.device));
-        Self { world, population, algorithm, worker, sum: values.empty_like(), values, are_workers_current: false }
+        let mut state = state.to(worker.as_ref().map_or(Device::Cpu, |worker| worker.learner.device));
+        for name in method.algorithm.shared() {
+            drop(state.update(name, 0.0, Tensor::shallow_clone));
+        }
+        Self { world, population, method, worker, state, index, are_workers_current: false }
     }
 
-    pub fn values(&self) -> &Tensor {
-        &self.values
+    pub fn state(&self) -> &State {
+        &self.state
     }
 
     /// On rank 0: trains round number `round`, and moves the model.
     pub fn train(&mut self, round: usize) -> Result<Round> {
-        let cohort = self.population.draw(round);
-        let weight = |client: usize| self.algorithm.weight(self.population.partition[client].len());
-        let total: f64 = cohort.iter().copied().map(weight).sum();
-        let assign = |&client: &usize| {
-            (self.population.cost(client), Assignment { client, share: (weight(client) / total) as f32 })
+        let cohort = self.method.enlist(&self.population, round);
+        let assign = |&member: &Member| {
+            (self.population.cost(member.client), (member, self.index.get(&member.client).cloned().unwrap_or_default()))
         };
-        let hands = deal(cohort.iter().map(assign).collect(), self.workers());
-        let mut clients = self.command(Order::Train { round, hands })?;
-        clients.sort_by_key(|(client, _)| *client);
+        let mut hands = deal(cohort.members.iter().map(assign).collect(), self.workers());
+        hands.iter_mut().for_each(|hand| hand.sort_by_key(|(member, _)| member.client));
+        self.announce(Order::Train { round, hands: hands.clone() })?;
+        let (mut reports, inbox) = self.train_hands(round, &hands)?;
+        reports.sort_by_key(|report| report.client);
 
-        const HINT: &str = "lower `client.lr`, or set `client.clip_norm`";
-        if let Some((client, _)) = clients.iter().find(|(_, tally)| !tally.loss().is_finite()) {
-            bail!("round {round}: the loss of client {client} is no longer finite; {HINT}");
-        }
-        self.values = self.algorithm.apply(&self.values, &self.sum);
-        self.are_workers_current = false;
-        if !all_finite(&self.values) {
-            let (client, _) =
-                clients.iter().max_by(|(_, a), (_, b)| a.loss().total_cmp(&b.loss())).expect("a cohort has a client");
-            bail!("round {round}: the model is no longer finite, and client {client} had the largest loss; {HINT}");
-        }
-        Ok(Round { traffic: self.algorithm.traffic(self.values.numel()).times(clients.len()), clients })
+        let discarded = self
+            .conclude(&cohort, &reports, inbox)
+            .map_err(|error| anyhow!("round {round}: {error:#}; {}", self.method.remedy()))?;
+        let held: Index = reports
+            .iter()
+            .filter(|report| !report.held.is_empty())
+            .map(|report| (report.client, report.held.clone()))
+            .collect();
+        self.index.extend(held.clone());
+        let counts = [cohort.members.len(), cohort.attackers().len(), cohort.dropped.len()];
+        Ok(Round {
+            discarded: discarded.into_iter().map(|place| cohort.members[place].client).collect(),
+            traffic: self.method.traffic(self.state.values.numel(), counts),
+            tallies: reports.into_iter().map(|report| report.tally).collect(),
+            cohort,
+            held,
+        })
     }
 
     /// On rank 0: scores the model on a split.
     pub fn evaluate(&mut self, split: Split) -> Result<Tally> {
-        Ok(self.command(Order::Evaluate(split))?.iter().map(|(_, tally)| tally).sum())
+        self.announce(Order::Evaluate(split))?;
+        Ok(self.score_split(split)?.iter().sum())
+    }
+
+    /// On rank 0: scores the model on each client that has validation data.
+    pub fn evaluate_clients(&mut self) -> Result<Vec<Tally>> {
+        self.announce(Order::EvaluateClients)?;
+        self.score_clients()
     }
 
     /// On rank 0: lets the workers go.
@@ -103,42 +128,112 @@ impl<'a> Federation<'a> {
     pub fn serve(&mut self) -> Result<()> {
         loop {
             match self.world.share(|| unreachable!("only rank 0 gives orders"))? {
+                Order::Receive => self.receive(),
+                Order::Train { round, hands } => drop(self.train_hands(round, &hands)?),
+                Order::Evaluate(split) => drop(self.score_split(split)?),
+                Order::EvaluateClients => drop(self.score_clients()?),
                 Order::Finish => return Ok(()),
-                order => self.obey(&order)?,
-            };
+            }
         }
     }
 
-    fn command(&mut self, order: Order) -> Result<Vec<(usize, Tally)>> {
+    /// Moves the model, and gives the places of the uplinks that were discarded.
+    fn conclude(&mut self, cohort: &Cohort, reports: &[Report], inbox: Inbox) -> Result<Vec<usize>> {
+        // An attacker's own training does not count, and a robust rule leaves out whoever failed.
+        let mut honest =
+            reports.iter().zip(&cohort.members).filter(|(_, member)| !member.attacks && !self.method.is_robust());
+        if let Some((Report { client, .. }, _)) = honest.find(|(report, _)| !report.tally.loss().is_finite()) {
+            bail!("the loss of client {client} is no longer finite");
+        }
+        let discarded = self.method.conclude(&mut self.state, &inbox.uplinks, cohort, &self.population)?;
+        for (name, addition) in inbox.additions {
+            drop(self.state.update(name, 0.0, |buffer| addition + buffer));
+        }
+        self.are_workers_current = false;
+        if !all_finite(&self.state.values) {
+            let worst = reports.iter().max_by(|a, b| a.tally.loss().total_cmp(&b.tally.loss()));
+            let Report { client, .. } = worst.context("the model is no longer finite")?;
+            bail!("the model is no longer finite, and client {client} had the largest loss");
+        }
+        Ok(discarded)
+    }
+
+    /// Tells the other ranks what comes next, after sending them the model if theirs is old.
+    fn announce(&mut self, order: Order) -> Result<()> {
         if !std::mem::replace(&mut self.are_workers_current, true) && self.world.size() > 1 {
-            self.obey(&self.world.share(|| Ok(Order::Receive))?)?;
+            self.world.share(|| Ok(Order::Receive))?;
+            self.receive();
         }
-        self.obey(&self.world.share(|| Ok(order))?)
+        self.world.share(|| Ok(order)).map(drop)
     }
 
-    /// Gives rank 0 the tallies, each with its client or its worker.
-    fn obey(&mut self, order: &Order) -> Result<Vec<(usize, Tally)>> {
-        let (world, own) = (self.world, self.world.rank().saturating_sub(1));
-        let tallies = match (order, &self.worker) {
-            (Order::Receive, _) => {
-                let mut received = self.values.to(Device::Cpu);
-                world.broadcast(host_values(&mut received));
-                self.values.copy_(&received);
-                return Ok(Vec::new());
-            }
-            (Order::Train { round, hands }, Some(worker)) => {
-                worker.train(self.algorithm, *round, &hands[own], &self.values, &self.sum.zero_())
-            }
-            (Order::Evaluate(split), Some(worker)) => {
-                vec![(own, worker.evaluate(*split, [own, self.workers()], &self.values))]
-            }
-            (Order::Finish, _) | (_, None) => Vec::new(),
-        };
-        let tallies = world.collect(tallies)?.concat();
-        if matches!(order, Order::Train { .. }) && world.size() > 1 {
-            world.sum_others(host_values(&mut self.sum.to(Device::Cpu)));
+    fn receive(&self) {
+        let shared = self.method.algorithm.shared().iter().map(|name| &self.state.buffers[*name]);
+        for mut tensor in [&self.state.values].into_iter().chain(shared).map(Tensor::shallow_clone) {
+            let is_on_host = tensor.device() == Device::Cpu;
+            let mut host = if is_on_host {
+                tensor.shallow_clone()
+            } else {
+                Tensor::empty(tensor.size(), (Kind::Float, Device::Cpu))
+            };
+            self.world.broadcast(host_values(&mut host));
+            tensor.copy_(&host);
         }
-        Ok(tallies)
+    }
+
+    /// Gives rank 0 all reports, and an inbox with all uplinks. Gathered ones are in the order of their clients.
+    fn train_hands(&self, round: usize, hands: &[Hand]) -> Result<(Vec<Report>, Inbox)> {
+        let (world, values) = (self.world, &self.state.values);
+        let mut clients: Vec<(usize, usize)> = hands
+            .iter()
+            .zip(1..)
+            .flat_map(|(hand, rank)| hand.iter().map(move |(member, _)| (member.client, rank)))
+            .collect();
+        clients.retain(|&(_, rank)| world.is_root() || rank == world.rank());
+        clients.sort_unstable();
+        let rows = || Tensor::empty([clients.len() as i64, values.size()[0]], (Kind::Float, Device::Cpu));
+        let additions = self.method.algorithm.shared().iter().map(|&name| (name, values.zeros_like())).collect();
+        let inbox = Inbox { uplinks: if self.method.gathers() { rows() } else { values.zeros_like() }, additions };
+
+        let train = |worker: &Worker| worker.train(round, &hands[self.own_place()], &self.state, &inbox);
+        let reports = world.collect(self.worker.as_ref().map(train).transpose()?.unwrap_or_default())?;
+        if world.size() > 1 {
+            for (&(_, rank), row) in clients.iter().zip(0..).filter(|_| self.method.gathers()) {
+                world.hand_over(rank, host_values(&mut inbox.uplinks.get(row)));
+            }
+            let sums = inbox
+                .additions
+                .iter()
+                .map(|(_, addition)| addition)
+                .chain((!self.method.gathers()).then_some(&inbox.uplinks));
+            sums.for_each(|sum| world.sum_others(host_values(&mut sum.to(Device::Cpu))));
+        }
+        Ok((reports.into_iter().flatten().collect(), inbox))
+    }
+
+    fn score_split(&self, split: Split) -> Result<Vec<Tally>> {
+        self.score(|worker| vec![self.own_part(worker.learner.dataset.examples.get(split)).collect()])
+    }
+
+    fn score_clients(&self) -> Result<Vec<Tally>> {
+        let Population { examples, clients, .. } = self.population;
+        let of_client = |own: &Vec<u32>| own.iter().map(|&example| &examples[example as usize]).collect();
+        self.score(|_| self.own_part(&clients.validation).filter(|own| !own.is_empty()).map(of_client).collect())
+    }
+
+    /// Gives rank 0 a tally for each set of examples that a worker takes.
+    fn score(&self, sets: impl FnOnce(&Worker<'a>) -> Vec<Vec<&'a Example>>) -> Result<Vec<Tally>> {
+        let tallies = self.worker.as_ref().map(|worker| worker.evaluate(&sets(worker), &self.state.values));
+        Ok(self.world.collect(tallies.unwrap_or_default())?.concat())
+    }
+
+    fn own_part<'i, T>(&self, items: &'i [T]) -> impl Iterator<Item = &'i T> {
+        items.iter().skip(self.own_place()).step_by(self.workers())
+    }
+
+    /// Among the workers.
+    fn own_place(&self) -> usize {
+        self.world.rank().saturating_sub(1)
     }
 
     fn workers(&self) -> usize {

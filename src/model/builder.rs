@@ -13,6 +13,7 @@ use super::layers::{Linear, LowRank, Norm, Orientation, Table};
 use super::settings::ModelSettings;
 use super::stored::Stored;
 use crate::compute::{Dropout, Layout, Param, Purpose, Seed, Spec};
+use crate::data::Name;
 use crate::settings::{Fraction, unknown};
 
 /// A pass keeps about this many values for each that enters a linear layer or a convolution.
@@ -33,8 +34,8 @@ pub enum Origin {
 }
 
 impl Origin {
-    pub fn value(&self, spec: &Spec, stored: &Stored, seed: Seed, index: usize) -> Result<Tensor> {
-        let mut random = seed.stream(Purpose::Initialisation, [index, 0]);
+    pub fn value(&self, param: Param, spec: &Spec, stored: &Stored, seed: Seed) -> Result<Tensor> {
+        let mut random = seed.stream(Purpose::Initialisation, [param.index(), 0]);
         let mut draw: Box<dyn FnMut() -> f64> = match *self {
             Self::Stored(ref name) => return stored.read(name),
             Self::Normal { deviation } => Box::new(move || deviation * random.sample::<f64, _>(StandardNormal)),
@@ -51,6 +52,8 @@ impl Origin {
 pub struct Built {
     pub layout: Layout,
     pub origins: Vec<Origin>,
+    /// The parameters that would train but for `model.frozen`, and so belong in an export.
+    pub held_still: Vec<Param>,
     pub footprint: Footprint,
     pub has_dropout: bool,
     /// The modules that train whole beside an adapter.
@@ -62,6 +65,7 @@ pub struct Builder<'a> {
     stored: &'a Stored,
     lora: Option<&'a Lora>,
     dropout: Option<Fraction>,
+    frozen: &'a [Name],
     /// Whether the stored head is for the same classes.
     keeps_head: bool,
     dropouts: usize,
@@ -76,6 +80,7 @@ impl<'a> Builder<'a> {
             stored,
             lora,
             dropout: settings.dropout,
+            frozen: &settings.frozen,
             keeps_head,
             dropouts: 0,
             adaptable: Vec::new(),
@@ -90,10 +95,20 @@ impl<'a> Builder<'a> {
                 bail!("`model.adapter.targets`: {}", unknown("linear layer", target, &Vec::from_iter(ends)));
             }
         }
+        let names = || self.built.layout.iter().map(|(_, spec)| &*spec.name);
+        if let Some(Name(part)) = self.frozen.iter().find(|Name(part)| !names().any(|name| holds(name, part))) {
+            let parts: BTreeSet<&str> = names().flat_map(|name| name.split('.')).collect();
+            let example = names().nth(names().count() / 2).unwrap_or_default();
+            bail!(
+                "`model.frozen`: {}; a parameter is named like {example}",
+                unknown("layer", part, &Vec::from_iter(parts))
+            );
+        }
+        ensure!(self.built.layout.trainable_values() > 0, "`model.frozen` leaves nothing to train");
         Ok(self.built)
     }
 
-    /// A parameter that starts at random, and always trains.
+    /// A parameter that starts at random, and trains beside an adapter too.
     pub fn drawn(&mut self, name: String, shape: &[i64], origin: Origin) -> Param {
         self.declare(name, shape, origin, true)
     }
@@ -214,8 +229,17 @@ impl<'a> Builder<'a> {
 
     fn declare(&mut self, name: String, shape: &[i64], origin: Origin, trainable: bool) -> Param {
         self.built.origins.push(origin);
-        self.built.layout.declare(Spec { name, shape: shape.to_vec(), trainable })
+        let is_held_still = trainable && self.frozen.iter().any(|Name(part)| holds(&name, part));
+        let param =
+            self.built.layout.declare(Spec { name, shape: shape.to_vec(), trainable: trainable && !is_held_still });
+        self.built.held_still.extend(is_held_still.then_some(param));
+        param
     }
+}
+
+/// Whether `part` is one or more whole dotted parts of the name, so that `layer.1` is not in `layer.10`.
+fn holds(name: &str, part: &str) -> bool {
+    format!(".{name}.").contains(&format!(".{part}."))
 }
 
 /// The form of a linear layer.

@@ -6,11 +6,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::adapter::{self, Adapter, Lora};
 use super::pretrained::{CONFIG, Pretrained, read_json};
 use super::{Head, ImageFormat, Model, ModelSettings, stored, tokenizer};
+use crate::compute::{Param, write_tensors};
 
 /// What the folder must say besides the weights.
 pub struct Description {
@@ -18,6 +19,7 @@ pub struct Description {
     pub pretrained: Option<Pretrained>,
     pub head: Head,
     pub images: Option<ImageFormat>,
+    pub held_still: Vec<Param>,
     pub new_modules: BTreeSet<String>,
     pub has_transposed_lora: bool,
 }
@@ -31,11 +33,16 @@ impl Model {
         if let Some(pretrained) = &description.pretrained {
             description.copy_tokenizer(pretrained, folder)?;
         }
+        let mut tensors = self.layout.named(flat);
+        for &param in &description.held_still {
+            tensors.push((self.layout.spec(param).name.clone(), self.first_value(param)?.to_kind(Kind::Float)));
+        }
         match &description.settings.adapter {
-            None => self.layout.write(flat, "", &folder.join(stored::SINGLE)),
+            None => write_tensors(tensors, &folder.join(stored::SINGLE)),
             Some(Adapter::Lora(lora)) => {
                 write_json(&folder.join(adapter::CONFIG), &description.peft_config(lora))?;
-                self.layout.write(flat, "base_model.model.", &folder.join("adapter_model.safetensors"))
+                tensors.iter_mut().for_each(|(name, _)| name.insert_str(0, "base_model.model."));
+                write_tensors(tensors, &folder.join("adapter_model.safetensors"))
             }
         }
     }

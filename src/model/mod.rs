@@ -32,7 +32,7 @@ use self::pass::Stages;
 use self::stored::Stored;
 #[cfg(doc)]
 use crate::compute::Weights;
-use crate::compute::{Frozen, Layout, Seed};
+use crate::compute::{Frozen, Layout, Param, Seed};
 
 /// What a model outputs.
 #[derive(Clone, Debug)]
@@ -63,6 +63,14 @@ pub struct ImageFormat {
     pub deviation: Vec<f32>,
 }
 
+impl ImageFormat {
+    /// Takes a fixed scale. The data's own would go into the model without noise.
+    pub fn forget_the_data(&mut self) {
+        self.mean.fill(127.5);
+        self.deviation.fill(64.0);
+    }
+}
+
 /// A rough count of the values that a training pass keeps for its backward pass.
 #[derive(Clone, Copy, Default)]
 pub struct Footprint {
@@ -91,12 +99,19 @@ pub struct Model {
     pub geometry: Option<Geometry>,
     origins: Vec<Origin>,
     stored: Stored,
+    seed: Seed,
     description: export::Description,
 }
 
 impl Model {
     /// Lays the model out and checks it against its files, but loads no weights.
-    pub fn new(settings: &ModelSettings, source: &Source, head: Head, images: Option<&ImageFormat>) -> Result<Self> {
+    pub fn new(
+        settings: &ModelSettings,
+        source: &Source,
+        head: Head,
+        images: Option<&ImageFormat>,
+        seed: Seed,
+    ) -> Result<Self> {
         let pretrained = source.pretrained()?;
         let stored = pretrained.as_ref().map_or_else(|| Ok(Stored::default()), |model| Stored::open(&model.folder))?;
         let keeps_head = pretrained.as_ref().is_some_and(|model| model.classes() == head.classes());
@@ -125,11 +140,13 @@ impl Model {
             geometry,
             origins: built.origins,
             stored,
+            seed,
             description: export::Description {
                 settings: settings.clone(),
                 pretrained,
                 head,
                 images: images.cloned(),
+                held_still: built.held_still,
                 new_modules: built.new_modules,
                 has_transposed_lora: built.has_transposed_lora,
             },
@@ -137,24 +154,24 @@ impl Model {
     }
 
     /// The trainable values that training starts from, as one flat buffer on the CPU.
-    pub fn starting_values(&self, seed: Seed) -> Result<Tensor> {
+    pub fn starting_values(&self) -> Result<Tensor> {
         let flat = Tensor::empty([self.layout.trainable_values()], (Kind::Float, Device::Cpu));
-        let views = self.layout.views(&flat.unsqueeze(0), None);
-        for (index, (view, (_, spec))) in views.into_iter().zip(self.layout.iter()).enumerate() {
+        for (view, (param, _)) in self.layout.views(&flat.unsqueeze(0), None).into_iter().zip(self.layout.iter()) {
             if let Some(view) = view {
-                view.get(0).copy_(&self.origins[index].value(spec, &self.stored, seed, index)?);
+                view.get(0).copy_(&self.first_value(param)?);
             }
         }
         Ok(flat)
     }
 
     pub fn frozen_weights(&self, device: Device) -> Result<Frozen> {
-        let load = |origin: &Origin, trainable: bool| match origin {
-            Origin::Stored(name) if !trainable => Ok(Some(self.stored.read(name)?.to(device).to_kind(Kind::Float))),
-            _ => Ok(None),
-        };
-        let weights =
-            self.origins.iter().zip(self.layout.iter()).map(|(origin, (_, spec))| load(origin, spec.trainable));
+        let load = |param| Ok(self.first_value(param)?.to(device).to_kind(Kind::Float));
+        let weights = self.layout.iter().map(|(param, spec)| (!spec.trainable).then(|| load(param)).transpose());
         weights.collect::<Result<_>>().map(Frozen)
+    }
+
+    /// In the precision that it is stored in.
+    fn first_value(&self, param: Param) -> Result<Tensor> {
+        self.origins[param.index()].value(param, self.layout.spec(param), &self.stored, self.seed)
     }
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::adapter::Adapter;
 use super::pretrained::Pretrained;
 use super::{architectures, hub};
+use crate::data::Name;
 use crate::settings::{Fraction, choice};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,6 +22,9 @@ pub struct ModelSettings {
     pub precision: Precision,
     /// Replaces the rate of each of the model's own dropouts.
     pub dropout: Option<Fraction>,
+    /// Parameters do not train if their dotted names hold one of these.
+    #[serde(default)]
+    pub frozen: Vec<Name>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

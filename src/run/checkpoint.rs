@@ -2,21 +2,24 @@
 //!
 //! A save writes new files, and then replaces the manifest, so a crash leaves the old checkpoint or the new one.
 
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tch::Tensor;
 
 use super::identity::{Identity, digest};
 use super::{durable, lock};
 use crate::compute::Layout;
+use crate::federation::{Index, State, Store};
 
 /// Raise this, and migrate in [`Manifest::read`], when a released manifest would no longer be read as it was meant.
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
+const VALUES: &str = "values";
 const MANIFEST: &str = "manifest.json";
 /// The checkpoint before the latest, kept while a run is unfinished in case the latest is damaged.
 const PREVIOUS: &str = "previous.json";
@@ -26,12 +29,13 @@ pub struct Manifest {
     format: u64,
     /// The rounds that are complete, and so the lines of `metrics.jsonl` that count.
     pub round: usize,
-    /// The model's trainable values. Before the first round there are none to store.
-    values: Option<Stored>,
+    /// The model's trainable values and the server's buffers, by name. Before the first round there are none to store.
+    server: BTreeMap<String, Stored>,
     /// Folders that should hold this round's model, and may not yet.
     pub unwritten_models: Vec<PathBuf>,
     #[serde(flatten)]
     pub identity: Identity,
+    pub clients: Index,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,7 +46,14 @@ struct Stored {
 
 impl Manifest {
     pub fn before_training(identity: Identity) -> Self {
-        Self { format: FORMAT, round: 0, values: None, unwritten_models: Vec::new(), identity }
+        Self {
+            format: FORMAT,
+            round: 0,
+            server: BTreeMap::new(),
+            unwritten_models: Vec::new(),
+            identity,
+            clients: Index::new(),
+        }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -54,22 +65,37 @@ impl Manifest {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             bytes => bytes?,
         };
-        let tree: Value = serde_json::from_slice(&bytes)?;
-        if let Some(format) = tree["format"].as_u64().filter(|&format| format > FORMAT) {
-            bail!(LaterFormat(format));
+        let mut tree: Value = serde_json::from_slice(&bytes)?;
+        match tree["format"].as_u64() {
+            Some(1) if tree["experiment"].is_object() => from_format_1(&mut tree),
+            Some(format) if format > FORMAT => bail!(LaterFormat(format)),
+            _ => {}
         }
         let manifest: Self = serde_json::from_value(tree)?;
-        let expected = (manifest.round > 0).then(|| values_file(manifest.round));
+        let is_word = |name: &String| name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+        let is_as_saved =
+            |(name, stored): (&String, &Stored)| is_word(name) && stored.file == server_file(name, manifest.round);
         let is_within_run = |model: &PathBuf| {
             (model.starts_with("model") || model.starts_with("models")) && !model.to_string_lossy().contains("..")
         };
         ensure!(
-            manifest.values.as_ref().map(|stored| &stored.file) == expected.as_ref(),
+            manifest.server.contains_key(VALUES) == (manifest.round > 0)
+                && manifest.server.iter().all(is_as_saved)
+                && manifest.clients.values().flat_map(BTreeMap::keys).all(is_word),
             "its round and its files disagree"
         );
         ensure!(manifest.unwritten_models.iter().all(is_within_run), "it names a model outside the run's folder");
         Ok(Some(manifest))
     }
+}
+
+/// Format 1 had FedAvg alone, which keeps nothing but the values.
+fn from_format_1(tree: &mut Value) {
+    let values = tree.as_object_mut().and_then(|tree| tree.shift_remove(VALUES)).filter(|values| !values.is_null());
+    tree["server"] = values.map(|values| (VALUES, values)).into_iter().collect();
+    (tree["format"], tree["clients"]) = (FORMAT.into(), json!({}));
+    tree["experiment"]["selection"] = "uniform".into();
+    tree["experiment"]["server"] = json!({"optimizer": "sgd", "lr": 1.0, "momentum": 0.0, "weighting": "examples"});
 }
 
 #[derive(Debug)]
@@ -85,8 +111,8 @@ impl std::fmt::Display for LaterFormat {
     }
 }
 
-fn values_file(round: usize) -> String {
-    format!("values-{round}.safetensors")
+fn server_file(name: &str, round: usize) -> String {
+    format!("{name}-{round}.safetensors")
 }
 
 pub struct Checkpoints(pub PathBuf);
@@ -103,9 +129,18 @@ impl Checkpoints {
         }
     }
 
-    /// The flat buffer that the manifest names, if any.
-    pub fn values(&self, manifest: &Manifest, layout: &Layout) -> Result<Option<Tensor>> {
-        let read = |stored: &Stored| {
+    /// The checkpoint before the latest, if there is a sound one.
+    pub fn previous(&self) -> Option<Manifest> {
+        Manifest::read(&self.0.join(PREVIOUS)).ok().flatten()
+    }
+
+    pub fn client_store(&self) -> Store {
+        Store(self.0.join("clients"))
+    }
+
+    /// The server's state that the manifest names, if any.
+    pub fn state(&self, manifest: &Manifest, layout: &Layout) -> Result<Option<State>> {
+        let read = |(name, stored): (&String, &Stored)| {
             let path = self.0.join(&stored.file);
             let checked = || {
                 ensure!(
@@ -114,44 +149,56 @@ impl Checkpoints {
                 );
                 layout.read(&path)
             };
-            checked().map_err(|error| self.damaged(&stored.file, error))
+            checked().map(|tensor| (name.clone(), tensor)).map_err(|error| self.damaged(&stored.file, error))
         };
-        manifest.values.as_ref().map(read).transpose()
+        let mut buffers: BTreeMap<String, Tensor> = manifest.server.iter().map(read).collect::<Result<_>>()?;
+        Ok(buffers.remove(VALUES).map(|values| State { values, buffers }))
     }
 
-    /// Stores the values after `round`, and gives the manifest that follows `latest`, which is not yet committed.
-    pub fn store(&self, latest: &Manifest, round: usize, values: &Tensor, layout: &Layout) -> Result<Manifest> {
-        let file = values_file(round);
-        let path = self.0.join(&file);
-        durable::replace(&path, |draft| layout.write(values, "", draft))?;
-        let values = Some(Stored { file, digest: digest(std::slice::from_ref(&path), &path)? });
-        if latest.round > 0 {
-            self.write(PREVIOUS, latest)?;
+    /// Stores the state after `round`, and gives the manifest that follows `latest`, which is not yet committed.
+    pub fn store(
+        &self,
+        latest: &Manifest,
+        round: usize,
+        state: &State,
+        clients: &Index,
+        layout: &Layout,
+    ) -> Result<Manifest> {
+        let mut server = BTreeMap::new();
+        for (name, flat) in state.buffers.iter().map(|(name, flat)| (&**name, flat)).chain([(VALUES, &state.values)]) {
+            let file = server_file(name, round);
+            let path = self.0.join(&file);
+            durable::replace(&path, |draft| layout.write(flat, draft))?;
+            server.insert(name.to_owned(), Stored { file, digest: digest(std::slice::from_ref(&path), &path)? });
         }
-        Ok(Manifest { round, values, ..latest.clone() })
+        Ok(Manifest { round, server, clients: clients.clone(), ..latest.clone() })
     }
 
-    /// Makes `manifest` the latest, and removes what no checkpoint needs any more.
-    pub fn commit(&self, manifest: &Manifest) -> Result<()> {
+    /// Makes `manifest` the latest, and removes what no checkpoint needs any more. `replaced` is the one that it follows,
+    /// if that is of an earlier round.
+    pub fn commit(&self, manifest: &Manifest, replaced: Option<&Manifest>) -> Result<()> {
+        let oldest = self.previous();
+        replaced
+            .iter()
+            .filter(|replaced| replaced.round > 0)
+            .try_for_each(|replaced| self.write(PREVIOUS, replaced))?;
         self.write(MANIFEST, manifest)?;
         if manifest.is_finished() {
             durable::remove(&self.0.join(PREVIOUS))?;
         }
-        let previous = Manifest::read(&self.0.join(PREVIOUS)).ok().flatten();
-        let needed: Vec<&str> = [Some(manifest), previous.as_ref()]
-            .into_iter()
-            .flatten()
-            .flat_map(|kept| &kept.values)
-            .map(|stored| &*stored.file)
-            .collect();
+        let needed: HashSet<PathBuf> =
+            [manifest].into_iter().chain(&self.previous()).flat_map(|kept| self.files(kept)).collect();
+        let mut found: Vec<PathBuf> = oldest.iter().chain(replaced).flat_map(|gone| self.files(gone)).collect();
         for entry in self.0.read_dir()? {
             let name = entry?.file_name().to_string_lossy().into_owned();
-            // The safetensors crate writes through files named `.tmp...`, which a crash leaves behind.
-            if (name.starts_with("values-") || name.starts_with(".tmp")) && !needed.contains(&&*name) {
-                durable::remove(&self.0.join(name))?;
-            }
+            found.extend(name.contains(".safetensors").then(|| self.0.join(name)));
         }
-        Ok(())
+        Ok(found.iter().filter(|path| !needed.contains(*path)).try_for_each(|path| durable::remove(path))?)
+    }
+
+    fn files(&self, manifest: &Manifest) -> Vec<PathBuf> {
+        let server = manifest.server.values().map(|stored| self.0.join(&stored.file));
+        server.chain(self.client_store().files(&manifest.clients).map(|(_, path)| path)).collect()
     }
 
     /// Whether there is nothing here but what a job leaves before its first manifest.
@@ -165,8 +212,8 @@ impl Checkpoints {
     }
 
     fn damaged(&self, file: &str, error: anyhow::Error) -> anyhow::Error {
-        let remedy = match Manifest::read(&self.0.join(PREVIOUS)) {
-            Ok(Some(Manifest { round, .. })) => {
+        let remedy = match self.previous() {
+            Some(Manifest { round, .. }) => {
                 format!("to go back to round {round}, rename checkpoint/{PREVIOUS} to {MANIFEST}")
             }
             _ => "restore it from a copy, or choose another --output".to_owned(),

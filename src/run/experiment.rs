@@ -11,7 +11,8 @@ use super::overrides::{self, Override};
 use super::saving::CheckpointSettings;
 use crate::compute::Seed;
 use crate::data::{DataSettings, HeldOut, Partition};
-use crate::federation::ClientSettings;
+use crate::federation::stages::{Compression, PrivacySettings, aggregators};
+use crate::federation::{ClientSettings, Kinds, Method, MethodSettings, Selection, ServerSettings};
 use crate::model::ModelSettings;
 use crate::settings::{self, Amount, Choice, choice};
 
@@ -26,6 +27,8 @@ pub struct Experiment {
     pub rounds: NonZeroUsize,
     #[serde(default)]
     pub clients_per_round: Amount,
+    #[serde(default, with = "choice")]
+    pub selection: Option<Selection>,
     /// Rounds between evaluations. The last round is always evaluated, unless this is zero.
     #[serde(default = "every_round")]
     pub evaluate_every: usize,
@@ -40,6 +43,14 @@ pub struct Experiment {
     #[serde(default = "usual_algorithm")]
     pub algorithm: Choice,
     #[serde(default)]
+    pub server: ServerSettings,
+    #[serde(default = "usual_aggregator")]
+    pub aggregator: Choice,
+    pub attack: Option<Choice>,
+    pub privacy: Option<PrivacySettings>,
+    #[serde(default, with = "choice")]
+    pub compression: Option<Compression>,
+    #[serde(default)]
     pub checkpoint: CheckpointSettings,
 }
 
@@ -53,6 +64,10 @@ fn every_round() -> usize {
 
 fn usual_algorithm() -> Choice {
     Choice::bare("fedavg")
+}
+
+fn usual_aggregator() -> Choice {
+    Choice::bare(aggregators::MEAN)
 }
 
 impl Experiment {
@@ -73,7 +88,10 @@ impl Experiment {
             tidy.map_or_else(|| path::absolute(&path).unwrap_or(path.clone()), |(folder, name)| folder.join(name))
         };
 
-        let Self { data, model, .. } = &mut experiment;
+        let Self { data, model, partition, .. } = &mut experiment;
+        if let Partition::Saved { file, .. } = partition {
+            *file = anchored("partition.file", file);
+        }
         data.train = anchored("data.train", &data.train);
         for (key, held_out) in [("data.test", &mut data.test), ("data.validation", &mut data.validation)] {
             if let Some(HeldOut::File(path)) = held_out {
@@ -114,6 +132,35 @@ impl Experiment {
 
     pub fn to_yaml(&self) -> Result<String> {
         Ok(serde_yaml::to_string(&self.tree()?)?)
+    }
+
+    /// This fills in the defaults of the method's keys.
+    pub fn method(&mut self, kinds: &Kinds) -> Result<Method> {
+        let Self { algorithm, selection, server, aggregator, attack, privacy, compression, client, model, .. } = self;
+        let (attack, privacy, compression, starts_at_random) =
+            (attack.as_mut(), *privacy, *compression, model.is_built_in());
+        Method::new(
+            MethodSettings {
+                algorithm,
+                selection,
+                server,
+                aggregator,
+                attack,
+                privacy,
+                compression,
+                client,
+                starts_at_random,
+            },
+            kinds,
+        )
+    }
+
+    /// Why the rounds already run would have been others in a longer run, if so.
+    pub fn obstacle_to_extension(&self) -> Option<&'static str> {
+        let is_scheduled = self.client.schedule.is_some_and(|schedule| schedule.depends_on_count());
+        let is_budgeted = self.privacy.is_some_and(|privacy| privacy.epsilon.is_some());
+        (is_scheduled.then_some("`client.schedule` spans the rounds, as it has no `length`"))
+            .or(is_budgeted.then_some("`privacy.epsilon` is spread over the rounds"))
     }
 
     pub fn evaluates(&self, round: usize) -> bool {

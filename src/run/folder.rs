@@ -6,15 +6,17 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use tch::Tensor;
 
 use super::checkpoint::{Checkpoints, Manifest};
+use super::client_files::ClientFiles;
 use super::durable;
 use super::earlier::Earlier;
 use super::identity::Identity;
 use super::lock::Lock;
+use super::plan::{Parts, Plan};
 use super::record::Record;
 use crate::compute::Layout;
+use crate::federation::{Index, State};
 use crate::model::Model;
 
 pub const MODEL: &str = "model";
@@ -29,9 +31,10 @@ pub struct RunFolder {
     metrics: File,
     saved: Manifest,
     saved_at: Instant,
-    /// The last complete round, and the values after it, which no one changes in place.
+    /// The last complete round, and the state after it.
     round: usize,
-    values: Tensor,
+    state: State,
+    clients: ClientFiles,
     /// Folders that the last complete round's model should go to.
     due_models: Vec<PathBuf>,
     first_round: usize,
@@ -40,7 +43,12 @@ pub struct RunFolder {
 
 impl RunFolder {
     /// Takes the folder, and goes back to its checkpoint if it has one. It also gives the rounds up to there.
-    pub fn open(path: &Path, identity: &Identity, model: &Model) -> Result<(Self, Vec<Record>)> {
+    pub fn open(
+        path: &Path,
+        identity: &Identity,
+        plan: &Plan,
+        Parts { model, method, .. }: &Parts,
+    ) -> Result<(Self, Vec<Record>)> {
         let checkpoints = checkpoints_in(path);
         let lock = fs::create_dir_all(&checkpoints.0)
             .map_err(Into::into)
@@ -52,8 +60,9 @@ impl RunFolder {
             metrics_length: 0,
         };
         let Earlier { mut manifest, records, metrics_length } = Earlier::find(path, identity)?.unwrap_or_else(fresh);
-        let stored = checkpoints.values(&manifest, &model.layout).with_context(|| name(path))?;
-        let values = stored.map_or_else(|| model.starting_values(identity.experiment.seed), Ok)?;
+        let stored = checkpoints.state(&manifest, &model.layout).with_context(|| name(path))?;
+        let state = stored.map_or_else(|| model.starting_values().map(State::new), Ok)?;
+        let earlier_clients = checkpoints.previous().map(|previous| previous.clients).unwrap_or_default();
 
         manifest.identity = identity.clone();
         if manifest.is_finished() {
@@ -66,7 +75,11 @@ impl RunFolder {
                 None => {}
             }
         }
-        checkpoints.commit(&manifest)?;
+        checkpoints.commit(&manifest, None)?;
+        let keeps_state = method.kept(&identity.experiment.client.descent()) > 0;
+        let clients =
+            ClientFiles::open(checkpoints.client_store(), &[&manifest.clients, &earlier_clients], keeps_state)?;
+        durable::replace_text(&path.join("partition.json"), &plan.partition_file)?;
         durable::replace_text(&path.join("config.yaml"), &identity.experiment.to_yaml()?)?;
         let metrics = File::options().create(true).append(true).open(path.join(METRICS));
         let metrics = metrics
@@ -84,7 +97,8 @@ impl RunFolder {
             saved: manifest,
             saved_at: Instant::now(),
             round,
-            values,
+            state,
+            clients,
             due_models: Vec::new(),
             first_round: round + 1,
             best_merit,
@@ -97,8 +111,12 @@ impl RunFolder {
         self.round
     }
 
-    pub fn values(&self) -> &Tensor {
-        &self.values
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn index(&self) -> &Index {
+        &self.clients.index
     }
 
     /// Whether this job has completed a round.
@@ -116,11 +134,12 @@ impl RunFolder {
     }
 
     /// Records a complete round, and saves if that is due.
-    pub fn add_round(&mut self, record: &Record, values: &Tensor, model: &Model) -> Result<()> {
+    pub fn add_round(&mut self, record: &Record, state: &State, held: &Index, model: &Model) -> Result<()> {
         self.lock.confirm()?;
         let line = serde_json::to_string(record)? + "\n";
         self.metrics.write_all(line.as_bytes()).with_context(|| cannot_write_metrics(&self.path))?;
-        (self.round, self.values) = (record.round, values.shallow_clone());
+        (self.round, self.state) = (record.round, state.to(state.values.device()));
+        self.clients.add_round(held, self.saved.round)?;
 
         let experiment = &self.saved.identity.experiment;
         let merit =
@@ -147,10 +166,12 @@ impl RunFolder {
         let save = || {
             self.lock.confirm()?;
             self.metrics.sync_data().with_context(|| cannot_write_metrics(&self.path))?;
-            let mut manifest = self.checkpoints.store(&self.saved, self.round, &self.values, &self.layout)?;
+            self.clients.sync(self.saved.round)?;
+            let mut manifest =
+                self.checkpoints.store(&self.saved, self.round, &self.state, &self.clients.index, &self.layout)?;
             manifest.unwritten_models.clone_from(&self.due_models);
             self.lock.confirm()?;
-            self.checkpoints.commit(&manifest).map(|()| manifest)
+            self.checkpoints.commit(&manifest, Some(&self.saved)).map(|()| manifest)
         };
         let (round, saved) = (self.round, self.saved.round);
         self.saved = save().with_context(|| {
@@ -163,11 +184,14 @@ impl RunFolder {
     fn write_models(&mut self, model: &Model) -> Result<()> {
         let folders = std::mem::take(&mut self.saved.unwritten_models);
         for folder in &folders {
-            let write = |draft: &Path| model.export(&self.values, draft);
+            let write = |draft: &Path| model.export(&self.state.values, draft);
             durable::replace(&self.path.join(folder), write)
                 .context("the round is saved, and the same command writes its model")?;
         }
-        if folders.is_empty() { Ok(()) } else { self.checkpoints.commit(&self.saved) }
+        if self.saved.is_finished() {
+            self.clients.remove_spares()?;
+        }
+        if folders.is_empty() { Ok(()) } else { self.checkpoints.commit(&self.saved, None) }
     }
 }
 

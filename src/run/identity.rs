@@ -10,7 +10,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Experiment;
-use crate::data::{self, HeldOut};
+use crate::data::{self, HeldOut, Partition};
 use crate::model::Source;
 
 /// These change no result, beyond rounding and which rounds have scores.
@@ -35,6 +35,9 @@ impl Identity {
             if let Some(HeldOut::File(path)) = split {
                 contents.insert(key.to_owned(), digest(&data::files_of(path, settings)?, path)?);
             }
+        }
+        if let Partition::Saved { file, .. } = &experiment.partition {
+            contents.insert("partition.file".to_owned(), digest(std::slice::from_ref(file), file)?);
         }
         if let Some(model) = source.pretrained()? {
             contents.insert("model.name".to_owned(), digest(&model.files()?, &model.folder)?);
@@ -66,6 +69,10 @@ impl Identity {
             "it holds another experiment: {}; undo that, or choose another --output",
             changes.join(", ")
         );
+        if let Some(obstacle) = self.experiment.obstacle_to_extension().filter(|_| is_extended) {
+            let rounds = earlier.experiment.rounds;
+            anyhow::bail!("its {rounds} `rounds` cannot be raised: {obstacle}; undo that, or choose another --output");
+        }
         Ok(())
     }
 

@@ -7,15 +7,15 @@ use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
 use super::earlier::Earlier;
-use super::folder::{MODEL, RunFolder};
+use super::folder::{MODEL, RunFolder, checkpoints_in};
 use super::guard::GuardedFolder;
 use super::identity::Identity;
 use super::plan::{Parts, Plan};
 use super::{Override, Overview, Record, Registries};
 use crate::cluster::{Seat, World};
 use crate::data::Split;
-use crate::federation::{Federation, Worker};
-use crate::task::Learner;
+use crate::federation::{Federation, Index, State, Worker};
+use crate::task::{Learner, Tally};
 
 /// Hears, on rank 0, how the job goes.
 pub trait Observer {
@@ -57,36 +57,36 @@ impl Job<'_> {
             let finished =
                 Earlier::find(&self.output, identity)?.filter(|earlier| earlier.finishes(identity, &self.output));
             let Some(last) = finished.as_ref().and_then(|earlier| earlier.records.last()) else {
-                return Ok(Some(plan));
+                return Ok(Some((plan, checkpoints_in(&std::path::absolute(&self.output)?).client_store())));
             };
             log::info!("the run is finished already; raise `rounds` to extend it");
             observer.finished(last, &self.output.join(MODEL));
             Ok(None)
         })?;
-        let Some(plan) = plan else { return Ok(()) };
+        let Some((plan, store)) = plan else { return Ok(()) };
         let parts = plan.parts(self.registries)?;
         let worker = (!world.is_root() || world.size() == 1).then(|| {
             let learner = Learner::new(&*parts.trainer, &parts.model, &plan.dataset, seat.device());
-            Worker::new(learner, plan.population(), plan.experiment.group_size, seat.gpu_memory)
+            Worker::new(learner, plan.population(), &parts.method, store, plan.experiment.group_size, seat.gpu_memory)
         });
-        let federation = |values: &Tensor| {
-            anyhow::Ok(Federation::new(world, plan.population(), &*parts.algorithm, worker.transpose()?, values))
+        let federation = |state: &State, index: Index| {
+            anyhow::Ok(Federation::new(world, plan.population(), &parts.method, worker.transpose()?, state, index))
         };
         let Some(identity) = identity else {
-            return federation(&Tensor::empty([parts.model.layout.trainable_values()], (Kind::Float, Device::Cpu)))?
-                .serve();
+            let values = Tensor::empty([parts.model.layout.trainable_values()], (Kind::Float, Device::Cpu));
+            return federation(&State::new(values), Index::new())?.serve();
         };
 
         plan.warn_of_idle_workers(world.size());
-        let (opened, mut records) = RunFolder::open(&self.output, &identity, &parts.model)?;
-        let (done, mut federation) = (opened.round(), federation(opened.values())?);
+        let (opened, mut records) = RunFolder::open(&self.output, &identity, &plan, &parts)?;
+        let (done, mut federation) = (opened.round(), federation(opened.state(), opened.index().clone())?);
         folder.set(opened);
         observer.began(&Overview::new(&plan, &parts, done));
         let mut last = records.pop();
         for round in done + 1..=plan.experiment.rounds.get() {
-            let record = last.insert(play(&mut federation, &plan, &parts, round)?);
-            folder.with(|folder| folder.add_round(record, federation.values(), &parts.model))?;
-            observer.finished_round(record);
+            let (record, held) = play(&mut federation, &plan, &parts, round)?;
+            folder.with(|folder| folder.add_round(&record, federation.state(), &held, &parts.model))?;
+            observer.finished_round(last.insert(record));
         }
         observer.finished(&last.expect("a run has a round"), &self.output.join(MODEL));
         federation.finish()?;
@@ -95,21 +95,33 @@ impl Job<'_> {
     }
 }
 
-/// One round with its evaluation.
-fn play(federation: &mut Federation, plan: &Plan, parts: &Parts, round: usize) -> Result<Record> {
-    let began = Instant::now();
-    let mut record = Record::new(round, &federation.train(round)?);
-    for split in [Split::Validation, Split::Test] {
-        if plan.experiment.evaluates(round) && !plan.dataset.examples.get(split).is_empty() {
-            let tally = federation.evaluate(split)?;
-            ensure!(
-                tally.loss().is_finite(),
-                "round {round}: the {} loss is no longer finite; lower `client.lr`",
-                split.name()
-            );
-            record.add_scores(split, tally.loss(), parts.trainer.metrics(&tally, &plan.dataset.classes));
+/// One round with its evaluation. It also gives what the round's clients remember now.
+fn play(federation: &mut Federation, plan: &Plan, parts: &Parts, round: usize) -> Result<(Record, Index)> {
+    let (began, trained) = (Instant::now(), federation.train(round)?);
+    let mut record = Record::new(&trained, &parts.method, &plan.population());
+    let scores = |tally: &Tally, name: &str| {
+        ensure!(
+            tally.loss().is_finite(),
+            "round {round}: the {name} loss is no longer finite; {}",
+            parts.method.remedy()
+        );
+        Ok([vec![("loss", tally.loss())], parts.trainer.metrics(tally, &plan.dataset.classes)].concat())
+    };
+    if plan.experiment.evaluates(round) {
+        for split in
+            [Split::Validation, Split::Test].into_iter().filter(|&split| !plan.dataset.examples.get(split).is_empty())
+        {
+            record.add_scores(split, scores(&federation.evaluate(split)?, split.name())?);
+        }
+        if !plan.clients.validation.is_empty() {
+            let clients = federation
+                .evaluate_clients()?
+                .iter()
+                .map(|tally| scores(tally, "clients'"))
+                .collect::<Result<Vec<_>>>()?;
+            record.add_client_scores(&clients);
         }
     }
     record.seconds = began.elapsed().as_secs_f64();
-    Ok(record)
+    Ok((record, trained.held))
 }

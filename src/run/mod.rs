@@ -1,6 +1,7 @@
 //! The experiment file, the run folder and its checkpoints, and the wiring of the parts into a job.
 
 mod checkpoint;
+mod client_files;
 mod durable;
 mod earlier;
 mod experiment;
@@ -22,18 +23,18 @@ pub use overview::Overview;
 pub use record::Record;
 pub use saving::CheckpointSettings;
 
-use crate::federation::{self, Algorithm};
+use crate::federation::Kinds;
 use crate::settings::Registry;
 use crate::task::{self, Trainer};
 
 /// The kinds that an experiment may name. A program built on this library adds its own.
 pub struct Registries {
     pub tasks: Registry<dyn Trainer>,
-    pub algorithms: Registry<dyn Algorithm>,
+    pub methods: Kinds,
 }
 
 impl Default for Registries {
     fn default() -> Self {
-        Self { tasks: task::registry(), algorithms: federation::registry() }
+        Self { tasks: task::registry(), methods: Kinds::default() }
     }
 }

@@ -7,10 +7,12 @@ use serde_json::{Map, Value, json};
 
 use super::experiment::parse_yaml;
 
-/// Settings that outlive a change of kind, because every kind of their choice has them.
-const SHARED_BY_KINDS: [&str; 1] = ["clients"];
+/// Settings that outlive a change of kind, because the kinds of their choice share them.
+const SHARED_BY_KINDS: [&str; 4] = ["clients", "fixed", "attackers", "mixing"];
+/// Partitions that find their own number of clients.
+const UNCOUNTED_KINDS: [&str; 2] = ["natural", "saved"];
 /// Setting either key of a pair unsets the other.
-const ALTERNATIVES: [[&str; 2]; 1] = [["epochs", "steps"]];
+const ALTERNATIVES: [[&str; 2]; 2] = [["epochs", "steps"], ["noise_multiplier", "epsilon"]];
 
 #[derive(Clone, Debug)]
 pub struct Override {
@@ -79,6 +81,9 @@ fn entries_of(node: &mut Value) -> Result<&mut Map<String, Value>> {
 }
 
 fn change_kind(choice: &mut Map<String, Value>, kind: &Value) {
+    if choice.get("kind") != Some(kind) && UNCOUNTED_KINDS.iter().any(|uncounted| kind == uncounted) {
+        choice.shift_remove("clients");
+    }
     if choice.get("kind").is_some_and(|old| old != kind) {
         choice.retain(|key, _| SHARED_BY_KINDS.contains(&key.as_str()));
     }

@@ -19,12 +19,14 @@ pub struct Overview {
     /// Of a round's whole cohort.
     pub traffic: Traffic,
     pub memory: Memory,
+    /// The noise multiplier, the epsilon of the whole run if there is noise, and delta.
+    pub privacy: Option<(f64, Option<f64>, f64)>,
 }
 
 impl Overview {
-    pub(super) fn new(plan: &Plan, Parts { algorithm, model, .. }: &Parts, rounds_done: usize) -> Self {
+    pub(super) fn new(plan: &Plan, Parts { method, model, .. }: &Parts, rounds_done: usize) -> Self {
         let (population, trainable_values) = (plan.population(), model.layout.trainable_values() as usize);
-        let mut sizes: Vec<usize> = plan.partition.iter().map(Vec::len).collect();
+        let mut sizes: Vec<usize> = plan.clients.train.iter().map(Vec::len).collect();
         sizes.sort_unstable();
         Self {
             rounds: plan.experiment.rounds.get(),
@@ -33,12 +35,15 @@ impl Overview {
                 .map(|split| (split, plan.dataset.examples.get(split).len())),
             classes: plan.dataset.classes.predictable().to_vec(),
             clients: sizes.len(),
-            clients_per_round: population.per_round,
+            clients_per_round: plan.clients.per_round,
             client_sizes: [0, sizes.len() / 2, sizes.len() - 1].map(|place| sizes[place]),
             trainable_values,
             frozen_values: model.layout.frozen_values() as usize,
-            traffic: algorithm.traffic(trainable_values).times(population.per_round),
-            memory: Memory::estimate(model, &plan.dataset, population.settings),
+            traffic: method.traffic(trainable_values, [plan.clients.per_round, 0, 0]),
+            memory: Memory::estimate(model, &plan.dataset, &population, method),
+            privacy: method.privacy.as_ref().map(|privacy| {
+                (privacy.noise_multiplier, privacy.epsilon(population.rounds), privacy.settings.delta.0)
+            }),
         }
     }
 }

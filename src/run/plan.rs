@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Experiment, Override, Registries};
 use crate::data::Split;
-use crate::federation::{Algorithm, Population};
-use crate::model::{Model, Source};
+use crate::federation::{Clients, Method, Population};
+use crate::model::{ImageFormat, Model, Source};
 use crate::task::{Dataset, Tally, Trainer};
 
 #[derive(Serialize, Deserialize)]
@@ -18,14 +18,16 @@ pub struct Plan {
     pub experiment: Experiment,
     pub source: Source,
     pub dataset: Dataset,
-    /// Each client's example numbers.
-    pub partition: Vec<Vec<u32>>,
+    pub clients: Clients,
+    /// The partition as a file that `partition: saved` reads. Only rank 0 has it.
+    #[serde(skip)]
+    pub partition_file: String,
 }
 
 /// The parts that each rank builds from a plan.
 pub struct Parts {
     pub trainer: Box<dyn Trainer>,
-    pub algorithm: Box<dyn Algorithm>,
+    pub method: Method,
     pub model: Model,
 }
 
@@ -34,22 +36,34 @@ impl Plan {
     pub fn new(file: &Path, overrides: &[Override], registries: &Registries) -> Result<Self> {
         let mut experiment = Experiment::load(file, overrides)?;
         let trainer = registries.tasks.build(&mut experiment.task).context("`task`")?;
-        registries.algorithms.build(&mut experiment.algorithm).context("`algorithm`")?;
+        let roster = experiment.method(&registries.methods)?.algorithm.roster();
         let source = experiment.model.resolve()?;
-        let dataset = trainer.prepare(&mut experiment.data, source.pretrained()?.as_ref(), experiment.seed)?;
+        let mut dataset = trainer.prepare(&mut experiment.data, source.pretrained()?.as_ref(), experiment.seed)?;
+        if experiment.privacy.is_some() {
+            dataset.images.iter_mut().for_each(ImageFormat::forget_the_data);
+        }
 
-        let examples = dataset.examples.get(Split::Train).len();
-        let partition = experiment.partition.deal(examples, dataset.training_classes().as_deref(), experiment.seed)?;
-        let (cohort, clients) = (experiment.clients_per_round.of(partition.len()), partition.len());
-        ensure!(cohort <= clients, "`clients_per_round` is {cohort}, but `partition.clients` is only {clients}");
-        experiment.client.check_work(partition.iter().map(Vec::len).max().unwrap_or(0))?;
+        let provenance = std::mem::take(&mut dataset.examples.provenance);
+        let holdings =
+            experiment.partition.deal(&provenance, dataset.training_classes().as_deref(), experiment.seed)?;
+        let partition_file = holdings.to_json(&provenance.origins)?;
+        let clients =
+            Clients::new(holdings.examples, &experiment.client, experiment.clients_per_round, roster, experiment.seed)?;
+        if let Some(privacy) = experiment.privacy.filter(|privacy| privacy.delta.0 * clients.train.len() as f64 >= 1.0)
+        {
+            log::warn!(
+                "`privacy.delta` is {}, which would allow one of {} clients' data to be published",
+                privacy.delta.0,
+                clients.train.len()
+            );
+        }
         let validates = experiment.data.validation.is_some() && experiment.evaluate_every > 0;
         let metrics = trainer.metrics(&Tally::default(), &dataset.classes).into_iter().map(|(name, _)| name);
         experiment
             .checkpoint
             .check(experiment.rounds, &Vec::from_iter(metrics.chain(["loss"]).filter(|_| validates)))?;
 
-        let plan = Self { experiment, source, dataset, partition };
+        let plan = Self { experiment, source, dataset, clients, partition_file };
         // Here a fault in the model is told once, and not by whichever rank meets it first.
         plan.parts(registries)?;
         Ok(plan)
@@ -58,23 +72,29 @@ impl Plan {
     pub fn parts(&self, registries: &Registries) -> Result<Parts> {
         let Self { experiment, source, dataset, .. } = self;
         let trainer = registries.tasks.build(&mut experiment.task.clone())?;
-        let model = Model::new(&experiment.model, source, trainer.head(&dataset.classes), dataset.images.as_ref())?;
-        Ok(Parts { trainer, algorithm: registries.algorithms.build(&mut experiment.algorithm.clone())?, model })
+        let model = Model::new(
+            &experiment.model,
+            source,
+            trainer.head(&dataset.classes),
+            dataset.images.as_ref(),
+            experiment.seed,
+        )?;
+        Ok(Parts { trainer, method: experiment.clone().method(&registries.methods)?.fit(&self.population())?, model })
     }
 
     pub fn population(&self) -> Population<'_> {
         Population {
             examples: self.dataset.examples.get(Split::Train),
-            partition: &self.partition,
+            clients: &self.clients,
             settings: &self.experiment.client,
-            per_round: self.experiment.clients_per_round.of(self.partition.len()),
+            rounds: self.experiment.rounds.get(),
             seed: self.experiment.seed,
         }
     }
 
     /// Tells the user if a job of this many ranks has more workers than clients for them.
     pub fn warn_of_idle_workers(&self, ranks: usize) {
-        let (workers, cohort) = (ranks.saturating_sub(1), self.population().per_round);
+        let (workers, cohort) = (ranks.saturating_sub(1), self.clients.per_round);
         if workers > cohort {
             let (idle, enough) = (workers - cohort, cohort + 1);
             log::warn!(

@@ -3,47 +3,85 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::saving::lower_is_better;
 use crate::data::Split;
-use crate::federation::Round;
+use crate::federation::{Method, Population, Round};
 use crate::task::{Metrics, Tally};
 
+/// A loss that there is none of, or that is not finite, is written as null.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
     pub round: usize,
     /// Of the whole round, its evaluation included.
     pub seconds: f64,
     pub clients: Vec<usize>,
-    pub client_losses: Vec<f64>,
+    pub client_losses: Vec<Option<f64>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dropped: Vec<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attackers: Option<Vec<usize>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub discarded: Vec<usize>,
     pub examples: usize,
-    pub train_loss: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lr: Option<f64>,
+    pub train_loss: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub train_accuracy: Option<f64>,
     pub bytes_up: usize,
     pub bytes_down: usize,
-    /// On an evaluated round: for each split, its loss and then the task's own metrics.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epsilon: Option<f64>,
+    /// On an evaluated round: for each split and then for the clients, the loss and then the task's own metrics.
     #[serde(flatten)]
     pub scores: Map<String, Value>,
 }
 
 impl Record {
-    pub(super) fn new(round: usize, Round { clients, traffic }: &Round) -> Self {
-        let all: Tally = clients.iter().map(|(_, tally)| tally).sum();
+    pub(super) fn new(
+        Round { cohort, tallies, discarded, traffic, .. }: &Round,
+        method: &Method,
+        population: &Population,
+    ) -> Self {
+        let loss = |tally: &Tally| Some(tally.loss()).filter(|loss| loss.is_finite());
+        let members = || cohort.members.iter().zip(tallies);
+        let honest: Tally =
+            members().filter(|(member, tally)| !member.attacks && loss(tally).is_some()).map(|(_, tally)| tally).sum();
+        let attackers = cohort.members.iter().filter(|member| member.attacks).map(|member| member.client);
         Self {
-            round,
+            round: cohort.round,
             seconds: 0.0,
-            clients: clients.iter().map(|(client, _)| *client).collect(),
-            client_losses: clients.iter().map(|(_, tally)| tally.loss()).collect(),
-            examples: all.examples,
-            train_loss: all.loss(),
-            train_accuracy: all.accuracy(),
+            clients: cohort.members.iter().map(|member| member.client).collect(),
+            client_losses: tallies.iter().map(loss).collect(),
+            dropped: cohort.dropped.clone(),
+            attackers: method.is_attacked().then(|| attackers.collect()),
+            discarded: discarded.clone(),
+            examples: tallies.iter().map(|tally| tally.examples).sum(),
+            lr: population.settings.scheduled_rate(cohort.round, population.rounds),
+            train_loss: loss(&honest),
+            train_accuracy: honest.accuracy(),
             bytes_up: traffic.up,
             bytes_down: traffic.down,
+            epsilon: method.privacy.as_ref().and_then(|privacy| privacy.epsilon(cohort.round)),
             scores: Map::new(),
         }
     }
 
-    pub(super) fn add_scores(&mut self, split: Split, loss: f64, metrics: Metrics) {
-        let named = [("loss", loss)].into_iter().chain(metrics);
-        self.scores.extend(named.map(|(name, value)| (format!("{}_{name}", split.name()), value.into())));
+    pub(super) fn add_scores(&mut self, split: Split, scores: Metrics) {
+        self.scores.extend(scores.into_iter().map(|(name, value)| (format!("{}_{name}", split.name()), value.into())));
+    }
+
+    /// Of each score, the mean over the clients, and that over the worst tenth of them.
+    pub(super) fn add_client_scores(&mut self, clients: &[Metrics]) {
+        for (summary, count) in [("mean", clients.len()), ("worst_tenth", clients.len().div_ceil(10))] {
+            for (place, (name, _)) in clients[0].iter().enumerate() {
+                let mut values: Vec<f64> = clients.iter().map(|scores| scores[place].1).collect();
+                values.sort_by(|a, b| if lower_is_better(name) { b.total_cmp(a) } else { a.total_cmp(b) });
+                self.scores.insert(
+                    format!("client_{name}_{summary}"),
+                    (values[..count].iter().sum::<f64>() / count as f64).into(),
+                );
+            }
+        }
     }
 }

@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::record::Record;
 use crate::settings::{Positive, unknown};
 
-/// For the other metrics, higher is better.
-const LOWER_IS_BETTER: [&str; 2] = ["loss", "perplexity"];
+pub fn lower_is_better(metric: &str) -> bool {
+    ["loss", "perplexity"].contains(&metric)
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -55,7 +56,7 @@ impl CheckpointSettings {
     pub(super) fn merit(&self, record: &Record) -> Option<f64> {
         let metric = self.keep_best.as_deref()?;
         let score = record.scores.get(&format!("validation_{metric}"))?.as_f64()?;
-        Some(if LOWER_IS_BETTER.contains(&metric) { -score } else { score })
+        Some(if lower_is_better(metric) { -score } else { score })
     }
 
     pub(super) fn folder_kept_for(&self, round: usize) -> Option<PathBuf> {

@@ -65,8 +65,19 @@ pub fn deserialize<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer:
 pub fn serialize<S: Serializer, T: Serialize>(value: &T, serializer: S) -> Result<S::Ok, S::Error> {
     let variant: Option<BTreeMap<String, Map<String, Value>>> =
         serde_json::to_value(value).and_then(serde_json::from_value).map_err(S::Error::custom)?;
+    // A setting with no value is left out, so that a kind without any is written as its bare name.
+    let variant = variant.map(|mut variant| {
+        variant.values_mut().for_each(|settings| settings.retain(|_, value| !value.is_null()));
+        variant
+    });
     let choice = variant.and_then(|mut variant| variant.pop_first()).map(|(kind, settings)| Choice { kind, settings });
     choice.serialize(serializer)
+}
+
+fn settings_of(settings: &impl Serialize) -> Result<Map<String, Value>> {
+    let mut settings: Map<String, Value> = serde_json::from_value(serde_json::to_value(settings)?)?;
+    settings.retain(|_, value| !value.is_null());
+    Ok(settings)
 }
 
 type Build<T> = Box<dyn Fn(&mut Choice) -> Result<Box<T>>>;
@@ -89,11 +100,27 @@ impl<T: ?Sized + 'static> Registry<T> {
     ) -> Self {
         let build = move |choice: &mut Choice| {
             let settings: S = super::parse(Value::Object(choice.settings.clone()))?;
-            choice.settings = serde_json::from_value(serde_json::to_value(&settings)?)?;
+            choice.settings = settings_of(&settings)?;
             Ok(build(settings))
         };
         self.kinds.insert(kind, Box::new(build));
         self
+    }
+
+    /// As [`Self::build`], for a choice whose kinds all take the settings `C` too. Those have the names `keys`.
+    pub fn build_with<C: DeserializeOwned + Serialize>(
+        &self,
+        choice: &mut Choice,
+        keys: &[&str],
+    ) -> Result<(Box<T>, C)> {
+        let given = keys.iter().filter_map(|key| choice.settings.shift_remove_entry(*key));
+        let common: C = super::parse(Value::Object(given.collect()))?;
+        let built = self.build(choice).map_err(|error| match error.to_string().contains("unknown key") {
+            true => anyhow!("{error}; every kind also takes: {}", keys.join(", ")),
+            false => error,
+        })?;
+        choice.settings.extend(settings_of(&common)?);
+        Ok((built, common))
     }
 
     /// Builds what `choice` names, and fills in the settings that it left out.

@@ -12,6 +12,8 @@ pub struct Pick<'a> {
     pub example: &'a Example,
     /// Decides its dropout masks.
     pub key: u64,
+    /// Which of the tallies it counts towards.
+    pub owner: usize,
 }
 
 /// What a model's examples are made into.

@@ -8,7 +8,7 @@ use super::text::{CUT, Converted, Encoder, convert};
 use super::{Content, Dataset, Example, Metrics, Tally, Trainer};
 use crate::compute::Seed;
 use crate::data::{
-    self, Classes, DataSettings, Field, Label, Labeller, Name, Remarks, Rows, Split, Splits, Table, Texts,
+    self, Classes, DataSettings, Field, Label, Labeller, Name, Numbered, Remarks, Rows, Split, Splits, Table, Texts,
 };
 use crate::model::{Head, ImageFormat, Pretrained, Sequence};
 
@@ -40,32 +40,29 @@ impl Trainer for Classification {
         let mut labeller = Labeller::new(data.labels.as_deref(), model.map(Pretrained::classes).unwrap_or_default());
         let encoder = model.map(|model| Encoder::new(data, Some(model))).transpose()?;
         let mut image_shape = None;
-        let examples = Splits::load(data, seed, |path, data, remarks| {
-            let (contents, labels): (Vec<Content>, Vec<Label>) =
-                match (data::read(path, data, None, remarks)?, &encoder) {
-                    (Rows::Table(table), Some(encoder)) => {
-                        texts(&table, data, encoder, &labeller, remarks)?.into_iter().unzip()
-                    }
-                    (Rows::Images(images), None) => {
-                        let (own, first) = (images.shape, *image_shape.get_or_insert(images.shape));
-                        ensure!(
-                            own == first,
-                            "its images are {own:?}, and the training images {first:?}; set `data.image_size`"
-                        );
-                        let labels = images.labels.iter().map(|label| Label::new(label, None)).collect();
-                        (images.pixels.into_iter().map(Content::Image).collect(), labels)
-                    }
-                    (Rows::Table(_), None) => {
-                        bail!("it is a table, and the built-in models read images; name a pretrained model")
-                    }
-                    (Rows::Images(_), Some(_)) => bail!("it holds images, and the model reads text; use mlp or cnn"),
-                };
+        let examples = Splits::load(data, None, seed, |rows, data, remarks| {
+            let (numbers, (contents, labels)): (Vec<usize>, (Vec<Content>, Vec<Label>)) = match (rows, &encoder) {
+                (Rows::Table(table), Some(encoder)) => {
+                    texts(table, data, encoder, &labeller, remarks)?.into_iter().unzip()
+                }
+                (Rows::Images(images), None) => {
+                    let (own, first) = (images.shape, *image_shape.get_or_insert(images.shape));
+                    ensure!(
+                        own == first,
+                        "its images are {own:?}, and the training images {first:?}; set `data.image_size`"
+                    );
+                    let labels = images.labels.iter().map(|label| Label::new(label, None));
+                    images.pixels.drain(..).map(Content::Image).zip(labels).enumerate().unzip()
+                }
+                (Rows::Table(_), None) => {
+                    bail!("it is a table, and the built-in models read images; name a pretrained model")
+                }
+                (Rows::Images(_), Some(_)) => bail!("it holds images, and the model reads text; use mlp or cnn"),
+            };
             let classes = labeller.number(&labels, remarks)?;
-            Ok(contents
-                .into_iter()
-                .zip(classes)
-                .map(|(content, class)| Example { content, targets: vec![class] })
-                .collect())
+            let examples =
+                contents.into_iter().zip(classes).map(|(content, class)| Example { content, targets: vec![class] });
+            Ok(numbers.into_iter().zip(examples).collect())
         })?;
         let images = image_shape.map(|shape| image_format(shape, examples.get(Split::Train)));
         Ok(Dataset { examples, classes: labeller.finish(), images })
@@ -106,7 +103,7 @@ fn texts(
     encoder: &Encoder,
     labeller: &Labeller,
     remarks: &mut Remarks,
-) -> Result<Vec<(Content, Label)>> {
+) -> Result<Vec<Numbered<(Content, Label)>>> {
     let usual_pair = || {
         USUAL_PAIRS
             .iter()

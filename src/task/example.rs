@@ -24,14 +24,14 @@ impl Dataset {
     }
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Example {
     pub content: Content,
     /// One for each position that is read, of which there is at least one. An image has one position.
     pub targets: Vec<u32>,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Content {
     /// One sequence, or several that do not see each other.
     Text(Vec<Sequence>),

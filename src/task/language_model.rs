@@ -7,7 +7,7 @@ use tch::Tensor;
 use super::text::{CUT, Converted, Encoder, convert};
 use super::{Content, Dataset, Example, Metrics, Tally, Trainer};
 use crate::compute::Seed;
-use crate::data::{self, Classes, DataSettings, Field, Format, Name, Remarks, Splits, Table, Texts};
+use crate::data::{Classes, DataSettings, Field, Format, Name, Numbered, Remarks, Splits, Table, Texts};
 use crate::model::{Head, Pretrained, Sequence};
 
 const USUAL_TEXTS: &[&str] = &["text", "content", "sentence"];
@@ -30,12 +30,12 @@ impl Trainer for LanguageModel {
             !(asks_for_responses && data.text.is_some()),
             "`data`: give `text`, or `prompt` and `response`, not both"
         );
-        let examples = Splits::load(data, seed, |path, data, remarks| {
-            let table = data::read(path, data, Some(Format::Text), remarks)?.into_table()?;
-            let has_responses = || usual_prompt(&table).is_some() && table.first_of(USUAL_RESPONSES).is_some();
+        let examples = Splits::load(data, Some(Format::Text), seed, |rows, data, remarks| {
+            let table = rows.table()?;
+            let has_responses = || usual_prompt(table).is_some() && table.first_of(USUAL_RESPONSES).is_some();
             match data.prompt.is_some() || data.response.is_some() || data.text.is_none() && has_responses() {
-                true => responses(&table, data, &encoder, remarks),
-                false => documents(&table, data, &encoder, remarks),
+                true => responses(table, data, &encoder, remarks),
+                false => documents(table, data, &encoder, remarks),
             }
         })?;
         Ok(Dataset { examples, classes: Classes::default(), images: None })
@@ -55,7 +55,12 @@ impl Trainer for LanguageModel {
 }
 
 /// Each document, with the end token after it, is cut into examples that between them predict each token once.
-fn documents(table: &Table, data: &mut DataSettings, encoder: &Encoder, remarks: &mut Remarks) -> Result<Vec<Example>> {
+fn documents(
+    table: &Table,
+    data: &mut DataSettings,
+    encoder: &Encoder,
+    remarks: &mut Remarks,
+) -> Result<Vec<Numbered<Example>>> {
     let Texts(sources) =
         table.infer("text", &mut data.text, || table.first_of(USUAL_TEXTS).map(|name| Texts(vec![name])))?;
     ensure!(sources.len() == 1, "`data.text`: a language model reads one text; for two, set `prompt` and `response`");
@@ -69,10 +74,15 @@ fn documents(table: &Table, data: &mut DataSettings, encoder: &Encoder, remarks:
         let window = |start: usize| predicting(&ids[start..ids.len().min(start + encoder.max_length + 1)], 1);
         Ok(Converted(Some((0..ids.len() - 1).step_by(encoder.max_length).map(window).collect::<Vec<_>>()), None))
     })?;
-    Ok(documents.into_iter().flatten().collect())
+    Ok(documents.into_iter().flat_map(|(row, windows)| windows.into_iter().map(move |window| (row, window))).collect())
 }
 
-fn responses(table: &Table, data: &mut DataSettings, encoder: &Encoder, remarks: &mut Remarks) -> Result<Vec<Example>> {
+fn responses(
+    table: &Table,
+    data: &mut DataSettings,
+    encoder: &Encoder,
+    remarks: &mut Remarks,
+) -> Result<Vec<Numbered<Example>>> {
     let prompt = Field::new(table, "prompt", table.infer("prompt", &mut data.prompt, || usual_prompt(table))?)?;
     let response = Field::new(
         table,

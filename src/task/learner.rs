@@ -98,8 +98,8 @@ impl<'a> Learner<'a> {
         Outcome { clients, losses: Tensor::cat(&losses, 1), predictions }
     }
 
-    /// Reads all the outcomes from the device at once, and gives one tally for each place in the group.
-    pub fn tally(&self, outcomes: &[Outcome]) -> Vec<Tally> {
+    /// Reads all the outcomes from the device at once, and adds each example to its owner's tally.
+    pub fn tally(&self, outcomes: &[Outcome], tallies: &mut [Tally]) {
         let joined =
             |parts: Vec<Tensor>| if parts.is_empty() { Tensor::from_slice::<f32>(&[]) } else { Tensor::cat(&parts, 0) };
         let losses: Vec<f32> = download(&joined(outcomes.iter().map(|outcome| outcome.losses.flatten(0, 1)).collect()));
@@ -107,12 +107,12 @@ impl<'a> Learner<'a> {
         let predictions: Vec<u32> =
             download::<i32>(&joined(predictions.collect())).into_iter().map(|class| class as u32).collect();
 
-        let places = outcomes.iter().map(|outcome| outcome.clients.len()).max().unwrap_or(0);
-        let (mut tallies, mut client_start) = (vec![Tally::default(); places], 0);
+        let mut client_start = 0;
         for outcome in outcomes {
-            for (picks, tally) in outcome.clients.iter().zip(&mut tallies) {
+            for picks in &outcome.clients {
                 let mut start = client_start;
-                for targets in picks.iter().map(|pick| &pick.example.targets) {
+                for pick in picks {
+                    let (targets, tally) = (&pick.example.targets, &mut tallies[pick.owner]);
                     let own = start..start + targets.len();
                     start = own.end;
                     let predictions = predictions.get(own.clone()).unwrap_or_default();
@@ -122,6 +122,5 @@ impl<'a> Learner<'a> {
                 client_start += outcome.losses.size()[1] as usize;
             }
         }
-        tallies
     }
 }

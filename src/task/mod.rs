@@ -41,6 +41,12 @@ pub trait Trainer {
         Some(scores.argmax(1, false))
     }
 
+    /// The example as a client that flips labels has it. The last of the model's `outputs` becomes the first.
+    fn mislabel(&self, example: &Example, outputs: usize) -> Example {
+        let targets = example.targets.iter().map(|target| outputs as u32 - 1 - target).collect();
+        Example { content: example.content.clone(), targets }
+    }
+
     /// Adds one evaluated example to the counts that [`Self::metrics`] reads.
     fn count(&self, _targets: &[u32], _predictions: &[u32], _classes: &Classes, _tally: &mut Tally) {}
 

@@ -10,7 +10,7 @@ use super::tally::ratio;
 use super::text::{Converted, Encoder, convert};
 use super::{Content, Dataset, Example, Metrics, Tally, Trainer};
 use crate::compute::Seed;
-use crate::data::{self, Classes, DataSettings, Format, Label, Labeller, Remarks, Splits, Table, Texts};
+use crate::data::{Classes, DataSettings, Format, Label, Labeller, Numbered, Remarks, Splits, Table, Texts};
 use crate::model::{Head, Pretrained, Sequence};
 
 const USUAL_WORDS: &[&str] = &["tokens", "words", "text", "sentence"];
@@ -30,9 +30,9 @@ impl Trainer for Tagging {
         data.allow_only(&["text", "label", "labels", "max_length"], "tagging")?;
         let encoder = Encoder::new(data, model)?;
         let mut labeller = Labeller::new(data.labels.as_deref(), model.map(Pretrained::classes).unwrap_or_default());
-        let examples = Splits::load(data, seed, |path, data, remarks| {
-            let table = data::read(path, data, Some(Format::Conll), remarks)?.into_table()?;
-            let (contents, tags): (Vec<_>, Vec<_>) = sentences(&table, data, &encoder, remarks)?.into_iter().unzip();
+        let examples = Splits::load(data, Some(Format::Conll), seed, |rows, data, remarks| {
+            let (rows, (contents, tags)): (Vec<_>, (Vec<_>, Vec<_>)) =
+                sentences(rows.table()?, data, &encoder, remarks)?.into_iter().unzip();
             let lengths: Vec<usize> = tags.iter().map(Vec::len).collect();
             ensure!(
                 lengths.len() < 2 || lengths.iter().any(|&words| words > 1),
@@ -44,7 +44,7 @@ impl Trainer for Tagging {
             }
             let mut numbers = labeller.number(&tags, remarks)?.into_iter();
             let example = |(content, length)| Example { content, targets: numbers.by_ref().take(length).collect() };
-            Ok(contents.into_iter().zip(lengths).map(example).collect())
+            Ok(rows.into_iter().zip(contents.into_iter().zip(lengths).map(example)).collect())
         })?;
         Ok(Dataset { examples, classes: labeller.finish(), images: None })
     }
@@ -76,12 +76,14 @@ impl Trainer for Tagging {
     }
 }
 
+type Sentence = (Content, Vec<Label>);
+
 fn sentences(
     table: &Table,
     data: &mut DataSettings,
     encoder: &Encoder,
     remarks: &mut Remarks,
-) -> Result<Vec<(Content, Vec<Label>)>> {
+) -> Result<Vec<Numbered<Sentence>>> {
     let Texts(words) =
         table.infer("text", &mut data.text, || table.first_of(USUAL_WORDS).map(|name| Texts(vec![name])))?;
     ensure!(words.len() == 1, "`data.text`: tagging reads one column of words, not a pair");
@@ -111,8 +113,8 @@ fn refuse_stray_tag(tags: &[Label]) -> Result<()> {
     let mostly_marks_entities = distinct.iter().filter(|tag| is_entity_tag(tag)).count() * 2 > distinct.len();
     match tags.iter().find(|tag| mostly_marks_entities && !is_entity_tag(&tag.name)) {
         Some(Label { name, line }) => bail!(
-            "the sentence at line {} has the tag `{name}`, among tags that mark entities; mend it, or list all tags in `data.labels`",
-            line.unwrap_or_default()
+            "the sentence at {} has the tag `{name}`, among tags that mark entities; mend it, or list all tags in `data.labels`",
+            line.expect("a tag is from a row")
         ),
         None => Ok(()),
     }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
-use crate::data::{DataSettings, Filled, Remarks, Row, Table};
+use crate::data::{DataSettings, Filled, Numbered, Remarks, Row, Table};
 use crate::model::{Pretrained, Tokenizer};
 
 /// `data.max_length` if it is not set and the model can read as much.
@@ -172,12 +172,12 @@ pub fn convert<T: Send>(
     table: &Table,
     remarks: &mut Remarks,
     row: impl Fn(&Row) -> Result<Converted<T>> + Send + Sync,
-) -> Result<Vec<T>> {
+) -> Result<Vec<Numbered<T>>> {
     let results: Vec<Result<Converted<T>>> = table.rows.par_iter().map(row).collect();
     let mut kept = Vec::with_capacity(results.len());
-    for (result, row) in results.into_iter().zip(&table.rows) {
-        let Converted(value, remark) = result.with_context(|| format!("line {}", row.line))?;
-        kept.extend(value);
+    for (number, (result, row)) in results.into_iter().zip(&table.rows).enumerate() {
+        let Converted(value, remark) = result.with_context(|| row.line)?;
+        kept.extend(value.map(|value| (number, value)));
         remark.into_iter().for_each(|remark| remarks.add(remark, row.line));
     }
     Ok(kept)

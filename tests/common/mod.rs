@@ -61,15 +61,20 @@ impl Scratch {
         path
     }
 
+    /// Images of 8 by 8, in MNIST's format.
+    pub fn write_images(&self, labels: Vec<u8>, pixels: Vec<u8>) -> PathBuf {
+        let (header, count) =
+            (|sizes: &[u32]| Vec::from_iter(sizes.iter().flat_map(|size| size.to_be_bytes())), labels.len() as u32);
+        self.write("labels-idx1-ubyte", [header(&[0x801, count]), labels].concat());
+        self.write("images-idx3-ubyte", [header(&[0x803, count, 8, 8]), pixels].concat())
+    }
+
     /// Two short rounds on uneven clients, over noisy IDX images whose class is the quarter that is bright.
     pub fn image_experiment(&self, model: &str) -> Value {
-        let header = |sizes: &[u32]| sizes.iter().flat_map(|size| size.to_be_bytes()).collect::<Vec<u8>>();
         let pixel = |index: u32| {
             (index.wrapping_mul(2_654_435_761) >> 25) as u8 + 100 * u8::from(index % 64 / 16 == index / 64 % 4)
         };
-        self.write("labels-idx1-ubyte", [header(&[0x801, 120]), (0..120).map(|image| image % 4).collect()].concat());
-        let train =
-            self.write("images-idx3-ubyte", [header(&[0x803, 120, 8, 8]), (0..120 * 64).map(pixel).collect()].concat());
+        let train = self.write_images((0..120).map(|image| image % 4).collect(), (0..120 * 64).map(pixel).collect());
         json!({
             "task": "classification", "rounds": 2, "data": {"train": train, "test": "25%"}, "model": {"name": model},
             "partition": {"kind": "dirichlet", "clients": 6}, "clients_per_round": 5, "client": {"batch_size": 4},

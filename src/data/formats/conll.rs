@@ -54,7 +54,7 @@ pub fn parse(text: &str, columns: Option<Vec<String>>) -> Result<Table> {
     };
     let row = |(line, words): (usize, Vec<Vec<&str>>)| {
         let list = |column: usize| Some(words.iter().map(|fields| fields[column]).collect::<Value>());
-        Row { line, cells: (0..width).map(list).collect() }
+        Row { line: line.into(), cells: (0..width).map(list).collect() }
     };
     Ok(Table {
         columns: columns.unwrap_or_else(|| (1..=width).map(name).collect()),
@@ -88,7 +88,7 @@ mod tests {
         let table =
             parse("# id = 1\nEU NNP I-ORG\nsaid  VBD O\n\t\n-DOCSTART- -X- O\n\n# # O\n5\tCD\tO", None).unwrap();
         assert_eq!(table.columns, ["tokens", "2", "tags"]);
-        assert_eq!(table.rows.iter().map(|row| row.line).collect::<Vec<_>>(), [2, 7]);
+        assert_eq!(table.rows.iter().map(|row| row.line.number).collect::<Vec<_>>(), [2, 7]);
         assert_eq!(table.list(&table.rows[0], 2).unwrap(), ["I-ORG", "O"]);
         assert_eq!(table.list(&table.rows[1], 0).unwrap(), ["#", "5"]);
     }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use csv::{ReaderBuilder, StringRecord};
 
 use super::Lines;
-use crate::data::{Remarks, Row, Table};
+use crate::data::{Line, Remarks, Row, Table};
 
 /// How far down a header may be, and how many rows show the delimiter.
 const OPENING_ROWS: usize = 20;
@@ -34,7 +34,10 @@ pub fn parse(text: &str, usual_delimiter: u8, columns: Option<Vec<String>>, rema
         Some(columns) => columns,
         None => {
             let titles = titles_in(records.as_slice());
-            records.by_ref().take(titles).for_each(|(line, _)| remarks.add("lines skipped above the header", line));
+            records
+                .by_ref()
+                .take(titles)
+                .for_each(|(line, _)| remarks.add("lines skipped above the header", Line::from(line)));
             records.next().context("it is empty")?.1.iter().map(|name| name.trim().to_owned()).collect()
         }
     };
@@ -44,7 +47,9 @@ pub fn parse(text: &str, usual_delimiter: u8, columns: Option<Vec<String>>, rema
         |record: &StringRecord| record.iter().zip(&columns).all(|(cell, name)| cell.trim().eq_ignore_ascii_case(name));
     let (headers, records): (Vec<_>, Vec<_>) =
         records.partition(|(_, record)| record.len() >= named && is_header(record));
-    headers.iter().for_each(|(line, _)| remarks.add("rows skipped for repeating the columns' names", *line));
+    headers
+        .iter()
+        .for_each(|(line, _)| remarks.add("rows skipped for repeating the columns' names", Line::from(*line)));
     let row = |(line, record): (usize, StringRecord)| {
         if record.len() < named || record.iter().skip(named).any(|cell| !cell.trim().is_empty()) {
             let (found, delimiter) = (record.len(), char::from(delimiter));
@@ -52,7 +57,7 @@ pub fn parse(text: &str, usual_delimiter: u8, columns: Option<Vec<String>>, rema
                 "line {line}: expected {named} fields, found {found}; put quotes around text that holds {delimiter:?} or a line break"
             );
         }
-        Ok(Row { line, cells: record.iter().take(named).map(|cell| Some(cell.into())).collect() })
+        Ok(Row { line: line.into(), cells: record.iter().take(named).map(|cell| Some(cell.into())).collect() })
     };
     Ok(Table { rows: records.into_iter().map(row).collect::<Result<_>>()?, columns })
 }
@@ -129,7 +134,7 @@ mod tests {
         let table = parse(text, delimiter, None, &mut Remarks::default())?;
         let cells =
             |row: &Row| row.cells.iter().flatten().map(|cell| cell.as_str().unwrap()).collect::<Vec<_>>().join("|");
-        let rows = table.rows.iter().map(|row| format!("{} {}", row.line, cells(row)));
+        let rows = table.rows.iter().map(|row| format!("{} {}", row.line.number, cells(row)));
         Ok([table.columns.join("|")].into_iter().chain(rows).collect())
     }
 

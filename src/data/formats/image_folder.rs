@@ -8,6 +8,7 @@ use image::{ImageFormat, ImageReader};
 use rayon::prelude::*;
 
 use super::Images;
+use super::folder::entries;
 use crate::data::Remarks;
 
 const CHANNELS: usize = 3;
@@ -55,19 +56,6 @@ pub fn list(folder: &Path, remarks: &mut Remarks) -> Result<(Vec<PathBuf>, Vec<S
         }
     }
     Ok((files, labels))
-}
-
-/// Sorted, and without hidden entries and the folder that macOS adds to archives.
-fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut paths = Vec::new();
-    for entry in folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))? {
-        let entry = entry?;
-        if !entry.file_name().as_encoded_bytes().starts_with(b".") && entry.file_name() != "__MACOSX" {
-            paths.push(entry.path());
-        }
-    }
-    paths.sort();
-    Ok(paths)
 }
 
 fn decode(file: &Path, side: Option<usize>) -> Result<([usize; 3], Vec<u8>)> {

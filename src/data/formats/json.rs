@@ -32,7 +32,7 @@ pub fn parse(text: &str) -> Result<Table> {
             cells.resize(cells.len().max(column + 1), None);
             cells[column] = Some(value);
         }
-        table.rows.push(Row { line, cells });
+        table.rows.push(Row { line: line.into(), cells });
     }
     if table.rows.is_empty() {
         bail!("it has no rows");
@@ -50,7 +50,7 @@ mod tests {
         assert_eq!(list, parse("{\"a\": 1, \"b\": \"x\"}\n\n{\"b\": \"y\"}\n").unwrap());
         assert_eq!(list.text(&list.rows[1], 1).unwrap(), "y");
         assert!(list.text(&list.rows[1], 0).unwrap_err().to_string().starts_with("the row has no `a`"));
-        assert_eq!(list.rows[1].line, 3);
+        assert_eq!(list.rows[1].line.number, 3);
     }
 
     #[test]

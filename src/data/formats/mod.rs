@@ -2,6 +2,7 @@
 
 mod conll;
 mod delimited;
+mod folder;
 mod idx;
 mod image_folder;
 mod json;
@@ -50,17 +51,31 @@ pub struct Images {
 }
 
 impl Rows {
-    pub fn into_table(self) -> Result<Table> {
+    pub fn table(&self) -> Result<&Table> {
         match self {
             Self::Table(table) => Ok(table),
             Self::Images(_) => bail!("it holds images, and this task and model need text"),
         }
     }
+
+    pub(super) fn count(&self) -> usize {
+        match self {
+            Self::Table(table) => table.rows.len(),
+            Self::Images(images) => images.labels.len(),
+        }
+    }
 }
 
 /// Reads a file or folder. `usual` is the task's format for a file whose name gives none.
-pub fn read(path: &Path, settings: &DataSettings, usual: Option<Format>, remarks: &mut Remarks) -> Result<Rows> {
+pub(super) fn read(path: &Path, settings: &DataSettings, usual: Option<Format>, remarks: &mut Remarks) -> Result<Rows> {
     std::fs::metadata(path).context("cannot read it")?;
+    if is_folder_of_files(path, settings) {
+        let table = |file: &Path, remarks: &mut Remarks| match read(file, settings, usual, remarks)? {
+            Rows::Table(table) => Ok(table),
+            Rows::Images(_) => bail!("it holds images; name that file, and not its folder"),
+        };
+        return folder::read(&folder::list(path, settings, remarks)?, remarks, table).map(Rows::Table);
+    }
     if settings.format.is_none() && UNREAD_EXTENSIONS.contains(&&*extension(path)) {
         bail!("{} files are not read; save the data as CSV, JSON Lines or CoNLL", extension(path));
     }
@@ -86,7 +101,7 @@ pub fn read(path: &Path, settings: &DataSettings, usual: Option<Format>, remarks
         Format::Conll => Rows::Table(conll::parse(&text()?, columns)?),
         Format::Text => Rows::Table(Table {
             columns: vec!["text".into()],
-            rows: vec![Row { line: 1, cells: vec![Some(text()?.into())] }],
+            rows: vec![Row { line: 1.into(), cells: vec![Some(text()?.into())] }],
         }),
         Format::Idx => Rows::Images(idx::read(path)?),
         Format::Images => Rows::Images(image_folder::read(path, settings.image_size.map(usize::from), remarks)?),
@@ -96,10 +111,19 @@ pub fn read(path: &Path, settings: &DataSettings, usual: Option<Format>, remarks
 /// The files whose bytes [`read`] takes for `path`.
 pub fn files_of(path: &Path, settings: &DataSettings) -> Result<Vec<PathBuf>> {
     Ok(match settings.format.or(Format::named_by(path)) {
+        _ if is_folder_of_files(path, settings) => folder::list(path, settings, &mut Remarks::default())?,
         Some(Format::Images) => image_folder::list(path, &mut Remarks::default())?.0,
         Some(Format::Idx) => vec![path.to_owned(), idx::labels_beside(path)?],
         _ => vec![path.to_owned()],
     })
+}
+
+/// Any other folder has a folder of images for each class.
+fn is_folder_of_files(path: &Path, settings: &DataSettings) -> bool {
+    let is_table = |entry: &PathBuf| !entry.is_dir() && image::ImageFormat::from_path(entry).is_err();
+    let has_only_tables =
+        || folder::entries(path).is_ok_and(|entries| !entries.is_empty() && entries.iter().all(is_table));
+    path.is_dir() && settings.format.map_or_else(has_only_tables, |format| format != Format::Images)
 }
 
 impl Format {

@@ -1,43 +1,83 @@
 //! One file for each algorithm.
 
+mod baselines;
 mod fedavg;
+mod fednova;
+mod fedprox;
+mod scaffold;
 
+use anyhow::Result;
 use tch::Tensor;
 
-use super::worker::Group;
+use super::{Cohort, Group, Population, Trained, Weighting};
+use crate::compute::Descent;
 use crate::settings::Registry;
-use crate::task::Tally;
 
-/// What is particular to a federated algorithm. Sampling, dealing, summing across ranks and evaluating are the round's.
+/// What is particular to a federated algorithm. Sampling, the stages, the server's optimizer and evaluation are the
+/// round's. The defaults are FedAvg's.
 pub trait Algorithm {
-    /// The weight of a client with this many examples. The round scales the cohort's weights to sum to one.
-    fn weight(&self, examples: usize) -> f64;
+    /// On a worker: trains a group, and gives each client's uplink.
+    fn train(&self, group: &mut Group) -> Result<Trained>;
 
-    /// On a worker: trains a group from the `downlink`, and adds each client's uplink, times its share, to `sum`.
-    fn train(&self, group: &Group, downlink: &Tensor, sum: &Tensor) -> Vec<Tally>;
-
-    /// On rank 0: the model's next trainable values, given the weighted mean of the uplinks. The old `values` must stay
-    /// as they are, since a checkpoint may be reading them.
-    fn apply(&self, values: &Tensor, mean: &Tensor) -> Tensor;
-
-    /// What one real client would exchange in a round, for a model with this many trainable values.
-    fn traffic(&self, values: usize) -> Traffic;
-}
-
-/// In bytes.
-#[derive(Clone, Copy)]
-pub struct Traffic {
-    pub up: usize,
-    pub down: usize,
-}
-
-impl Traffic {
-    pub fn times(self, clients: usize) -> Self {
-        Self { up: self.up * clients, down: self.down * clients }
+    /// On rank 0: the change that the server's optimizer takes, from the aggregate of the uplinks.
+    fn conclude(&self, aggregate: Tensor, _cohort: &Cohort, _population: &Population) -> Tensor {
+        aggregate
     }
+
+    /// The names of the server's buffers that go down with the model, and that clients add to. They start at zero.
+    fn shared(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// The names of the buffers that each client remembers.
+    fn kept(&self, _descent: &Descent) -> &'static [&'static str] {
+        &[]
+    }
+
+    fn roster(&self) -> Roster {
+        Roster::Cohort
+    }
+
+    /// Unless the experiment says otherwise.
+    fn weighting(&self, _descent: &Descent) -> Weighting {
+        Weighting::Examples
+    }
+
+    /// Why the guarantee would not hold under this algorithm, if so.
+    fn breaks(&self, _guarantee: Guarantee) -> Option<&'static str> {
+        (!self.shared().is_empty())
+            .then_some("its clients send more than the model's change, and the rest goes unchecked")
+    }
+
+    /// Refuses, before the first round, a population that it cannot train.
+    fn check(&self, _population: &Population) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Who trains.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Roster {
+    Cohort,
+    /// This client in every round, with no server.
+    Only(usize),
+    /// One client that holds the others' data, with no server.
+    Pooled,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Guarantee {
+    Privacy,
+    Robustness,
 }
 
 /// The algorithms that an experiment may name.
 pub fn registry() -> Registry<dyn Algorithm> {
-    Registry::<dyn Algorithm>::empty().with("fedavg", |algorithm: fedavg::FedAvg| Box::new(algorithm))
+    Registry::<dyn Algorithm>::empty()
+        .with("central", |algorithm: baselines::Central| Box::new(algorithm))
+        .with("fedavg", |algorithm: fedavg::FedAvg| Box::new(algorithm))
+        .with("fednova", |algorithm: fednova::FedNova| Box::new(algorithm))
+        .with("fedprox", |algorithm: fedprox::FedProx| Box::new(algorithm))
+        .with("local", |algorithm: baselines::Local| Box::new(algorithm))
+        .with("scaffold", |algorithm: scaffold::Scaffold| Box::new(algorithm))
 }

@@ -61,7 +61,11 @@ impl Stage for Flatten {
 
 /// Gives libtorch's view.
 fn convolve(x: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
-    into_groups(x).conv2d(&weight.flatten(0, 1), Some(bias.flatten(0, 1)), 1, 0, 1, x.size()[0])
+    let clients = x.size()[0];
+    // A frozen weight has one copy for the whole group.
+    let [weight, bias] =
+        [weight, bias].map(|copies| copies.expand([&[clients], &copies.size()[1..]].concat(), false).flatten(0, 1));
+    into_groups(x).conv2d(&weight, Some(bias), 1, 0, 1, clients)
 }
 
 fn into_groups(x: &Tensor) -> Tensor {

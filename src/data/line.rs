@@ -1,0 +1,24 @@
+//! Where a row is, for messages.
+
+use std::fmt::{self, Display};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Line {
+    /// From 1.
+    pub number: usize,
+    /// Present if the data is a folder of files.
+    pub file: Option<&'static str>,
+}
+
+impl From<usize> for Line {
+    fn from(number: usize) -> Self {
+        Self { number, file: None }
+    }
+}
+
+impl Display for Line {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "line {}", self.number)?;
+        self.file.map_or(Ok(()), |file| write!(formatter, " of {file}"))
+    }
+}

@@ -1,0 +1,307 @@
+//! An algorithm with its stages and its server: which of them go together, and what they do to a round's uplinks.
+
+use anyhow::{Context, Result, bail, ensure};
+use rand::RngExt;
+use tch::Tensor;
+
+use super::stages::aggregators::{self, Aggregator, Defence};
+use super::stages::attacks::{self, Adversary, Attack, Reach};
+use super::stages::{Compression, Privacy, PrivacySettings};
+use super::{
+    Algorithm, ClientSettings, Cohort, Group, Guarantee, Member, Population, Roster, Selection, ServerSettings, State,
+    Trained, Weighting,
+};
+use crate::compute::{Descent, Purpose};
+use crate::settings::{Choice, Registry};
+
+/// What a client did not send of its earlier uplinks.
+const RESIDUAL: &str = "residual";
+/// Published methods that are FedAvg with a server optimizer.
+const SERVER_METHODS: [(&str, &str); 4] = [
+    ("fedavgm", "{momentum: 0.9}"),
+    ("fedadagrad", "{optimizer: adagrad}"),
+    ("fedyogi", "{optimizer: yogi}"),
+    ("fedadam", "{optimizer: adam}"),
+];
+
+/// The kinds that an experiment may name.
+pub struct Kinds {
+    pub algorithms: Registry<dyn Algorithm>,
+    pub aggregators: Registry<dyn Aggregator>,
+    pub attacks: Registry<dyn Attack>,
+}
+
+impl Default for Kinds {
+    fn default() -> Self {
+        Self { algorithms: super::registry(), aggregators: aggregators::registry(), attacks: attacks::registry() }
+    }
+}
+
+/// The keys of an experiment that make a method. What they leave out is filled in.
+pub struct MethodSettings<'a> {
+    pub algorithm: &'a mut Choice,
+    pub selection: &'a mut Option<Selection>,
+    pub server: &'a mut ServerSettings,
+    pub aggregator: &'a mut Choice,
+    pub attack: Option<&'a mut Choice>,
+    pub privacy: Option<PrivacySettings>,
+    pub compression: Option<Compression>,
+    pub client: &'a ClientSettings,
+    pub starts_at_random: bool,
+}
+
+pub struct Method {
+    pub algorithm: Box<dyn Algorithm>,
+    selection: Selection,
+    pub(super) server: ServerSettings,
+    defence: Option<Defence>,
+    adversary: Option<Adversary>,
+    compression: Option<Compression>,
+    privacy_settings: Option<PrivacySettings>,
+    /// Present once the method is fitted.
+    pub privacy: Option<Privacy>,
+}
+
+/// What real clients would exchange, in bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub up: usize,
+    pub down: usize,
+}
+
+impl Method {
+    /// Refuses parts that do not go together. [`Self::fit`] must follow before a round.
+    pub fn new(settings: MethodSettings, kinds: &Kinds) -> Result<Self> {
+        let MethodSettings {
+            algorithm: choice,
+            selection,
+            server,
+            aggregator,
+            attack,
+            privacy,
+            compression,
+            client,
+            ..
+        } = settings;
+        let algorithm = kinds.algorithms.build(choice).map_err(|error| {
+            let known = SERVER_METHODS.iter().find(|(name, _)| name.eq_ignore_ascii_case(&choice.kind));
+            known.map_or(error, |(name, server)| anyhow::anyhow!("{name} is fedavg with `server: {server}`"))
+        });
+        let algorithm = algorithm.context("`algorithm`")?;
+        let defence = Defence::new(aggregator, &kinds.aggregators).context("`aggregator`")?;
+        let adversary = attack.map(|choice| Adversary::new(choice, &kinds.attacks)).transpose().context("`attack`")?;
+        privacy.iter().try_for_each(PrivacySettings::check)?;
+        compression.into_iter().try_for_each(Compression::check)?;
+
+        let selection =
+            *selection.get_or_insert(if privacy.is_some() { Selection::Poisson {} } else { Selection::Uniform {} });
+        // Weighting by size those that were drawn by size would count it twice.
+        let is_unweighted = privacy.is_some() || defence.is_some() || selection == Selection::BySize {};
+        server.weighting.get_or_insert(if is_unweighted {
+            Weighting::Equal
+        } else {
+            algorithm.weighting(&client.descent())
+        });
+        server.resolve(settings.starts_at_random);
+        let method = Self {
+            algorithm,
+            selection,
+            server: *server,
+            defence,
+            adversary,
+            compression,
+            privacy_settings: privacy,
+            privacy: None,
+        };
+        method.check_pairs(&choice.kind).map(|()| method)
+    }
+
+    fn check_pairs(&self, algorithm: &str) -> Result<()> {
+        let (is_private, is_weighted) =
+            (self.privacy_settings.is_some(), self.server.weighting == Some(Weighting::Examples));
+        let exchanges = [
+            ("server", !self.server.is_plain()),
+            ("aggregator", self.defence.is_some()),
+            ("attack", self.adversary.is_some()),
+            ("privacy", is_private),
+            ("compression", self.compression.is_some()),
+        ];
+        if let Some((key, _)) =
+            exchanges.iter().find(|(_, is_set)| *is_set && self.algorithm.roster() != Roster::Cohort)
+        {
+            bail!(
+                "`algorithm: {algorithm}` has no server and sends nothing, so `{key}` has nothing to act on; leave it out"
+            );
+        }
+        if self.defence.is_some() {
+            ensure!(
+                !is_weighted,
+                "a robust `aggregator` is unweighted, since an attacker could claim any size; set `server.weighting` to equal"
+            );
+            if let Some(reason) = self.algorithm.breaks(Guarantee::Robustness) {
+                bail!("a robust `aggregator` cannot protect {algorithm}: {reason}");
+            }
+        }
+        let reads_others = self.adversary.as_ref().is_some_and(|adversary| !adversary.ignores_others());
+        let faults = [
+            self.algorithm.breaks(Guarantee::Privacy).map(|reason| format!("{algorithm}: {reason}")),
+            self.defence.is_some().then(|| "a robust `aggregator`: one client can move it further than it can move a mean".into()),
+            (self.selection != Selection::Poisson {}).then(|| "this `selection`: the accountant assumes poisson".into()),
+            is_weighted.then(|| "weights by examples: set `server.weighting` to equal".into()),
+            reads_others.then(|| "attackers that depend on the other clients: use gaussian, sign or label_flip, with `attack.fixed: true`".into()),
+        ];
+        match faults.into_iter().flatten().find(|_| is_private) {
+            Some(fault) => bail!("the epsilon of `privacy` would be false with {fault}"),
+            None => Ok(()),
+        }
+    }
+
+    /// Checks the method against the numbers of clients, and derives what follows from them.
+    pub fn fit(mut self, population: &Population) -> Result<Self> {
+        self.algorithm.check(population).context("`algorithm`")?;
+        let attackers = self.adversary.as_ref().map_or(Ok(1), |adversary| adversary.expected(population))?;
+        if let Some(defence) = &mut self.defence {
+            defence.fit(attackers, population.clients.per_round).context("`aggregator`")?;
+        }
+        self.privacy = self.privacy_settings.map(|settings| Privacy::new(settings, population)).transpose()?;
+        Ok(self)
+    }
+
+    pub fn is_attacked(&self) -> bool {
+        self.adversary.is_some()
+    }
+
+    /// What to say when training diverges.
+    pub fn remedy(&self) -> &'static str {
+        if self.is_attacked() {
+            "the attack may have succeeded; if not, lower `client.lr`"
+        } else {
+            "lower `client.lr`, or set `client.clip_norm`"
+        }
+    }
+
+    pub(super) fn is_robust(&self) -> bool {
+        self.defence.is_some()
+    }
+
+    /// Whether rank 0 needs each uplink, and not only their sum.
+    pub(super) fn gathers(&self) -> bool {
+        self.is_robust() || self.attack(Reach::Cohort).is_some()
+    }
+
+    /// How many buffers each client remembers.
+    pub fn kept(&self, descent: &Descent) -> usize {
+        self.algorithm.kept(descent).len() + usize::from(self.compression.is_some_and(Compression::feeds_back))
+    }
+
+    pub(super) fn attack(&self, reach: Reach) -> Option<&dyn Attack> {
+        self.adversary.as_ref().map(|adversary| &*adversary.attack).filter(|attack| attack.reach() == reach)
+    }
+
+    /// On rank 0: who takes part in a round, and how.
+    pub fn enlist(&self, population: &Population, round: usize) -> Cohort {
+        let drops = |client: &usize| {
+            population
+                .seed
+                .stream(Purpose::Absence, [round, *client])
+                .random_bool(population.settings.drop_probability.0)
+        };
+        let (mut dropped, mut clients): (Vec<usize>, Vec<usize>) = match self.algorithm.roster() {
+            Roster::Cohort => self.selection.draw(population, round).into_iter().partition(drops),
+            Roster::Only(client) => (Vec::new(), vec![client]),
+            Roster::Pooled => (Vec::new(), vec![0]),
+        };
+        if self.defence.as_ref().is_some_and(|defence| clients.len() < defence.least_cohort()) {
+            log::warn!("round {round} is given up: its {} clients are too few for the aggregator", clients.len());
+            dropped.append(&mut clients);
+            dropped.sort_unstable();
+        }
+        let weight = |client| if self.server.weighting == Some(Weighting::Equal) { 1 } else { population.size(client) };
+        // The size of a private cohort is a secret, so the divisor is what it is on average.
+        let total = if self.privacy.is_some() {
+            population.clients.per_round
+        } else {
+            clients.iter().copied().map(weight).sum()
+        };
+        let attackers = self
+            .adversary
+            .as_ref()
+            .map(|adversary| adversary.attackers(population, round, &clients))
+            .unwrap_or_default();
+        let member = |client| Member {
+            client,
+            share: (weight(client) as f64 / total as f64) as f32,
+            attacks: attackers.binary_search(&client).is_ok(),
+        };
+        Cohort { round, members: clients.into_iter().map(member).collect(), dropped }
+    }
+
+    /// On a worker: trains a group, and passes its uplinks through the clients' stages.
+    pub(super) fn train(&self, group: &mut Group) -> Result<Trained> {
+        let mut trained = self.algorithm.train(group)?;
+        let (seed, round) = (group.population.seed, group.round);
+        let members: Vec<Member> = group.members.iter().map(|(member, _)| *member).collect();
+        for (place, member) in members.iter().enumerate().filter(|(_, member)| member.attacks) {
+            if let Some(attack) = self.attack(Reach::Own) {
+                let own = trained.changes.dense().narrow(0, place as i64, 1);
+                attack.forge(&own, &[0], &mut seed.stream(Purpose::Forgery, [round, member.client]));
+            }
+        }
+        if let Some(compression) = self.compression {
+            let uplinks = trained.changes.dense();
+            let owed =
+                compression.feeds_back().then(|| anyhow::Ok(group.recall(RESIDUAL)?.g_add_(uplinks))).transpose()?;
+            for (member, place) in members.iter().zip(0..) {
+                let random = &mut seed.stream(Purpose::Rounding, [round, member.client]);
+                uplinks.get(place).copy_(&compression.apply(&owed.as_ref().unwrap_or(uplinks).get(place), random));
+            }
+            // A client that failed once must not fail for ever.
+            owed.into_iter()
+                .try_for_each(|mut owed| group.remember(RESIDUAL, &owed.g_sub_(uplinks).nan_to_num_(0.0, 0.0, 0.0)))?;
+        }
+        self.privacy.iter().for_each(|privacy| trained.changes.clip(privacy.settings.clip_norm.0));
+        Ok(trained)
+    }
+
+    /// On rank 0: passes the uplinks through the server's stages, and moves the model. `received` is each member's
+    /// uplink if the method gathers, and else their weighted sum. It gives the places of those that were discarded.
+    pub(super) fn conclude(
+        &self,
+        state: &mut State,
+        received: &Tensor,
+        cohort: &Cohort,
+        population: &Population,
+    ) -> Result<Vec<usize>> {
+        if cohort.members.is_empty() && self.privacy.is_none() {
+            return Ok(Vec::new());
+        }
+        if let (Some(attack), attackers @ [_, ..]) = (self.attack(Reach::Cohort), &cohort.attackers()[..]) {
+            attack.forge(received, attackers, &mut population.seed.stream(Purpose::Forgery, [cohort.round, 0]));
+        }
+        let shares = || Tensor::from_slice(&Vec::from_iter(cohort.members.iter().map(|member| member.share)));
+        let (aggregate, discarded) = match &self.defence {
+            Some(defence) => defence.aggregate(received)?,
+            None if self.gathers() => (received.tr().mv(&shares()), Vec::new()),
+            None => (received.shallow_clone(), Vec::new()),
+        };
+        let aggregate = aggregate.to(state.values.device());
+        self.privacy.iter().for_each(|privacy| privacy.add_noise(&aggregate, population, cohort.round));
+        self.server.step(state, &self.algorithm.conclude(aggregate, cohort, population));
+        Ok(discarded)
+    }
+
+    /// Of a cohort, for a model with this many trainable values.
+    pub fn traffic(&self, values: usize, [members, attackers, dropped]: [usize; 3]) -> Traffic {
+        if self.algorithm.roster() != Roster::Cohort {
+            return Traffic::default();
+        }
+        let (whole, shared) = (values * size_of::<f32>(), self.algorithm.shared().len());
+        // What attackers forge together is not compressed.
+        let uncompressed = if self.attack(Reach::Cohort).is_some() { attackers } else { 0 };
+        let compressed = self.compression.map_or(whole, |compression| compression.bytes(values));
+        Traffic {
+            up: (members - uncompressed) * compressed + (uncompressed + members * shared) * whole,
+            down: (members + dropped) * (1 + shared) * whole,
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! What the server keeps between rounds.
+
+use std::collections::BTreeMap;
+
+use tch::{Device, Tensor};
+
+/// Every tensor is a flat buffer. Rank 0 replaces them and never changes one in place, since a checkpoint may be
+/// reading it.
+pub struct State {
+    /// The model's trainable values.
+    pub values: Tensor,
+    /// The server optimizer's and the algorithm's. One that is absent has its initial value.
+    pub buffers: BTreeMap<String, Tensor>,
+}
+
+impl State {
+    pub fn new(values: Tensor) -> Self {
+        Self { values, buffers: BTreeMap::new() }
+    }
+
+    /// It shares memory with this one, if that is on the device already.
+    pub fn to(&self, device: Device) -> Self {
+        let buffers = self.buffers.iter().map(|(name, buffer)| (name.clone(), buffer.to(device))).collect();
+        Self { values: self.values.to(device), buffers }
+    }
+
+    /// Replaces a buffer with what `next` makes of it, and gives that.
+    pub(super) fn update(&mut self, name: &str, initial: f64, next: impl FnOnce(&Tensor) -> Tensor) -> Tensor {
+        let next = next(&self.buffers.remove(name).unwrap_or_else(|| self.values.full_like(initial)));
+        self.buffers.insert(name.to_owned(), next.shallow_clone());
+        next
+    }
+}
