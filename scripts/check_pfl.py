@@ -1,7 +1,7 @@
 """Repeats runs of `mlp` on IDX images in pfl-research, and prints both test accuracies over the last ten rounds.
 
 pfl gets each run's partition, cohorts, starting weights and settings, and shuffles its own batches. It knows FedAvg,
-FedProx, SCAFFOLD and FedAdam. This needs `pip install pfl==0.6.0` beside the packages in scripts/requirements.txt.
+FedProx, SCAFFOLD and FedAdam. It needs the packages in scripts/requirements.txt.
 """
 
 import argparse
