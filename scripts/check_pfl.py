@@ -94,7 +94,7 @@ def starting_weights(binary: Path, run: Path) -> dict[str, Tensor]:
         return dict(load_file(Path(folder) / "model/model.safetensors"))
 
 
-def method(config: Settings) -> tuple[algorithm.FederatedNNAlgorithm, algorithm.NNAlgorithmParams]:
+def method(config: Settings) -> tuple[algorithm.FederatedAlgorithm, algorithm.NNAlgorithmParams]:
     """Give pfl's form of the run's algorithm."""
     usual = (config["rounds"], 10**9, config["clients_per_round"], None)
     match config["algorithm"]:

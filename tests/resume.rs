@@ -34,7 +34,9 @@ fn stateful_experiments(rounds: usize) -> Vec<Value> {
     private["clients_per_round"] = 1.into();
     private["server"] = json!({"momentum": 0.5});
     private["compression"] = json!({"kind": "quantise", "error_feedback": true});
-    vec![keeping, central, private]
+    let mut pairs = text_experiment("dpo", "llama-next", json!({"prompt": "text"}));
+    (pairs["rounds"], pairs["client"]["steps"]) = (rounds.into(), 1.into());
+    vec![keeping, central, private, pairs]
 }
 
 #[test]

@@ -1,21 +1,22 @@
 //! The built-in models' grouped layers against the same networks in plain libtorch.
 
 use fedmpi::compute::{Replicas, Seed, backward};
-use fedmpi::model::{Head, ImageFormat, Model, ModelSettings, Pass, Source, Stage};
+use fedmpi::model::{Head, ImageFormat, Model, ModelSettings, Pass, Spread, Stage};
 use tch::{Device, Tensor};
 
 fn check(name: &str, plain: fn(&Tensor, &[Tensor]) -> Tensor) {
-    let settings: ModelSettings = serde_json::from_value(serde_json::json!({"name": name})).unwrap();
+    let mut settings: ModelSettings = serde_json::from_value(serde_json::json!({"name": name})).unwrap();
+    let source = settings.resolve().unwrap();
     let format = ImageFormat { shape: [3, 9, 12], mean: vec![], deviation: vec![] };
-    let model =
-        Model::new(&settings, &Source::BuiltIn, Head::Example(vec![String::new(); 5]), Some(&format), Seed(0)).unwrap();
-    let (start, frozen) = (model.starting_values().unwrap(), model.frozen_weights(Device::Cpu).unwrap());
+    let model = Model::new(&settings, &source, Head::Example(vec![String::new(); 5]), Some(&format), Seed(0)).unwrap();
+    let (start, frozen) =
+        (model.starting_values().unwrap(), model.frozen_weights(&Spread::new(&model, &[Device::Cpu]), None).unwrap());
     let replicas = Replicas::new(&model.layout, &frozen, &start, 3, None);
     tch::manual_seed(0);
     replicas.values().shallow_clone().copy_(&(replicas.values() + replicas.values().randn_like() * 0.02));
 
     let (active, images) = (replicas.first(3), Tensor::randn([3, 4, 3, 9, 12], tch::kind::FLOAT_CPU));
-    let pass = Pass { weights: &active, packing: None, keys: None };
+    let pass = Pass { weights: &active, packing: None, keys: None, recall: None, device: Device::Cpu };
     let scores = model.head.forward(&model.body.forward(&images, &pass), &pass);
     let score_gradient = scores.randn_like();
     backward(&scores, &score_gradient);

@@ -1,12 +1,13 @@
 //! The command line.
 
-use std::num::{NonZeroU64, NonZeroUsize};
+use std::num::{NonZeroU16, NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
+use super::trained::{EvaluateArguments, ExportArguments, GenerateArguments};
 use crate::cluster::{DeviceChoice, HostfileFormat, Mapping, Request};
 use crate::run::{Job, Override, Registries};
 
@@ -30,6 +31,19 @@ pub enum Command {
     Check(CheckArguments),
     /// Print each rank's host and device under a GPU mapping, and write or check its host file
     Topology(TopologyArguments),
+    /// Score a run's model on a file, and write its predictions
+    #[command(after_help = "Examples:
+  fedmpi evaluate runs/demo
+  fedmpi evaluate runs/demo/models/best other.csv --set data.text=request
+  fedmpi evaluate runs/sft dev-v1.1.json --set data.prompt= --set data.response= --set 'task.generation={max_new_tokens: 16}'")]
+    Evaluate(EvaluateArguments),
+    /// Have a language model continue a prompt, or each prompt of a file
+    #[command(after_help = "Examples:
+  fedmpi generate runs/sft 'Name three rivers.' --temperature 0.7 --top-p 0.9
+  fedmpi generate HuggingFaceTB/SmolLM2-135M-Instruct --file prompts.txt > replies.jsonl")]
+    Generate(GenerateArguments),
+    /// Merge a run's adapter into its base model
+    Export(ExportArguments),
 }
 
 #[derive(Args)]
@@ -48,9 +62,8 @@ pub struct JobArguments {
 pub struct RunArguments {
     #[command(flatten)]
     pub job: JobArguments,
-    /// Where workers train
-    #[arg(long, value_enum, default_value_t)]
-    pub device: DeviceChoice,
+    #[command(flatten)]
+    pub devices: DeviceArguments,
     #[command(flatten)]
     mapping: MappingArguments,
     /// Without a mapping: put rank j on GPU (j - 1) modulo this, as FedML does
@@ -62,6 +75,16 @@ pub struct RunArguments {
     /// End the job when a rank gives no sign of life for this long; a busy rank does give them
     #[arg(long, value_name = "SECONDS", default_value = "60")]
     pub silence_limit: NonZeroU64,
+}
+
+#[derive(Args)]
+pub struct DeviceArguments {
+    /// Where the model runs
+    #[arg(long, value_enum, default_value_t)]
+    pub device: DeviceChoice,
+    /// Spread each worker's model over this many GPUs in a row, from the one that it is given
+    #[arg(long, value_name = "COUNT", default_value = "1")]
+    pub gpus_per_worker: NonZeroU16,
 }
 
 #[derive(Args)]

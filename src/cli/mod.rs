@@ -4,6 +4,7 @@ mod arguments;
 mod duration;
 mod overview;
 mod progress;
+mod trained;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -30,6 +31,9 @@ pub fn main(registries: &Registries) -> ExitCode {
             or_fail(run(&world, &arguments, registries));
         }
         Command::Check(arguments) => or_fail(check(&arguments, registries)),
+        Command::Evaluate(arguments) => or_fail(arguments.carry_out(registries)),
+        Command::Generate(arguments) => or_fail(arguments.carry_out()),
+        Command::Export(arguments) => or_fail(arguments.carry_out()),
         Command::Topology(arguments) => or_fail(topology(&arguments)),
     }
     ExitCode::SUCCESS
@@ -40,7 +44,10 @@ fn or_fail<T>(result: Result<T>) -> T {
 }
 
 fn run(world: &World, arguments: &RunArguments, registries: &Registries) -> Result<()> {
-    let placement = Placement::agree(world, arguments.device, || arguments.request())?;
+    let placement =
+        Placement::agree(world, arguments.devices.device, arguments.devices.gpus_per_worker.into(), || {
+            arguments.request()
+        })?;
     if world.is_root() {
         say(&placement);
     }

@@ -45,15 +45,17 @@ struct Sighting {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Seat {
     host: String,
+    /// The first of its GPUs, and how many it has.
     gpu: Option<usize>,
+    gpus: usize,
     threads: usize,
-    /// This rank's share of its GPU's total memory, in bytes.
+    /// This rank's share of the total memory of each of its GPUs, in bytes.
     pub gpu_memory: Option<usize>,
 }
 
 impl Seat {
-    pub fn device(&self) -> Device {
-        self.gpu.map_or(Device::Cpu, Device::Cuda)
+    pub fn devices(&self) -> Vec<Device> {
+        self.gpu.map_or(vec![Device::Cpu], |first| (first..first + self.gpus).map(Device::Cuda).collect())
     }
 }
 
@@ -63,15 +65,22 @@ pub struct Placement(Vec<Seat>);
 
 impl Placement {
     /// Agrees on the seats, and readies this process for its own. `request` is called on rank 0 alone.
-    pub fn agree(world: &World, choice: DeviceChoice, request: impl FnOnce() -> Result<Request>) -> Result<Self> {
+    pub fn agree(
+        world: &World,
+        choice: DeviceChoice,
+        gpus_each: NonZeroUsize,
+        request: impl FnOnce() -> Result<Request>,
+    ) -> Result<Self> {
         let gpus = if choice == DeviceChoice::Cpu { Gpus::default() } else { Gpus::visible() };
         let sightings = world.collect(Sighting { host: host_name(), gpus, cores: Cores::own() })?;
-        let placement: Self = world.share(|| Self::decide(&sightings, choice, &request()?))?;
+        let placement: Self = world.share(|| Self::decide(&sightings, choice, gpus_each.get(), &request()?))?;
         let seat = placement.seat(world.rank());
         prepare_process(seat.threads);
-        if let Some(gpu) = seat.gpu.filter(|_| is_worker(world.rank(), world.size())) {
-            prove_usable(seat.device())
-                .with_context(|| format!("libtorch cannot use GPU {gpu}; --device cpu runs without it"))?;
+        for device in seat.devices().into_iter().filter(|_| is_worker(world.rank(), world.size())) {
+            if let Device::Cuda(gpu) = device {
+                prove_usable(device)
+                    .with_context(|| format!("libtorch cannot use GPU {gpu}; --device cpu runs without it"))?;
+            }
         }
         world.collect(())?;
         Ok(placement)
@@ -81,7 +90,8 @@ impl Placement {
         &self.0[rank]
     }
 
-    fn decide(ranks: &[Sighting], choice: DeviceChoice, request: &Request) -> Result<Self> {
+    /// A worker has `gpus_each` GPUs in a row, from the one that it is given.
+    fn decide(ranks: &[Sighting], choice: DeviceChoice, gpus_each: usize, request: &Request) -> Result<Self> {
         let mut hosts: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
         ranks.iter().enumerate().for_each(|(rank, seen)| hosts.entry(&seen.host).or_default().push(rank));
         let workers_of = |host: &str| hosts[host].iter().copied().filter(|&rank| is_worker(rank, ranks.len()));
@@ -92,13 +102,15 @@ impl Placement {
                 ((0..ranks.len()).map(|rank| Some(rank.saturating_sub(1) % *count)).collect(), "--gpu-num-per-server")
             }
             Request::Dealt => {
-                let least = usize::from(choice == DeviceChoice::Cuda);
                 let dealt = |(rank, seen): (usize, &Sighting)| {
-                    workers_of(&seen.host)
-                        .position(|worker| worker == rank)?
-                        .checked_rem(seen.gpus.cards.len().max(least))
+                    let least = usize::from(choice == DeviceChoice::Cuda || !seen.gpus.cards.is_empty());
+                    let place = workers_of(&seen.host).position(|worker| worker == rank)?;
+                    Some(place.checked_rem((seen.gpus.cards.len() / gpus_each).max(least))? * gpus_each)
                 };
-                (ranks.iter().enumerate().map(dealt).collect(), "--device cuda")
+                (
+                    ranks.iter().enumerate().map(dealt).collect(),
+                    if gpus_each > 1 { "--gpus-per-worker" } else { "--device cuda" },
+                )
             }
         };
         for (host, own) in hosts.iter().filter(|(_, own)| is_bound_by_task(own.iter().map(|&rank| &ranks[rank].gpus))) {
@@ -110,7 +122,9 @@ impl Placement {
         if choice == DeviceChoice::Cpu {
             gpus.fill(None);
         }
-        let card_of = |rank: usize| gpus[rank].and_then(|gpu| ranks[rank].gpus.cards.get(gpu));
+        let cards_of = |rank: usize| {
+            gpus[rank].into_iter().flat_map(move |first| ranks[rank].gpus.cards.iter().skip(first).take(gpus_each))
+        };
         let seat = |(rank, Sighting { host, gpus: seen, cores }): (usize, &Sighting)| {
             let (gpu, works) = (gpus[rank], is_worker(rank, ranks.len()));
             if let Some(fault) = seen.fault.as_ref().filter(|_| works || gpu.is_some()) {
@@ -130,14 +144,20 @@ impl Placement {
                     "{origin} puts rank {rank} on GPU {gpu}, but on {host} it sees {count} GPUs; {remedy}"
                 );
                 Ok(seen.cards[gpu].memory
-                    / workers_of(host).filter(|&worker| card_of(worker) == card_of(rank)).count().max(1))
+                    / workers_of(host)
+                        .filter(|&worker| cards_of(worker).any(|card| *card == seen.cards[gpu]))
+                        .count()
+                        .max(1))
             };
             let threads = if works {
                 cores.threads(&workers_of(host).map(|worker| &ranks[worker].cores).collect::<Vec<_>>())
             } else {
                 1
             };
-            Ok(Seat { host: host.clone(), gpu, threads, gpu_memory: gpu.map(memory).transpose()? })
+            let own = if works { gpus_each } else { 1 };
+            let shares: Vec<usize> =
+                gpu.into_iter().flat_map(|first| first..first + own).map(memory).collect::<Result<_>>()?;
+            Ok(Seat { host: host.clone(), gpu, gpus: own, threads, gpu_memory: shares.into_iter().min() })
         };
         ranks.iter().enumerate().map(seat).collect::<Result<_>>().map(Self)
     }
@@ -157,8 +177,14 @@ impl fmt::Display for Placement {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let width = self.0.iter().map(|seat| seat.host.len()).fold(4, usize::max);
         write!(formatter, "rank  {:width$}  device   threads  role", "host")?;
-        for (rank, Seat { host, gpu, threads, .. }) in self.0.iter().enumerate() {
-            let device = gpu.map_or_else(|| "cpu".to_owned(), |gpu| format!("cuda:{gpu}"));
+        for (rank, Seat { host, gpu, gpus, threads, .. }) in self.0.iter().enumerate() {
+            let device = gpu.map_or_else(
+                || "cpu".to_owned(),
+                |gpu| match gpus {
+                    1 => format!("cuda:{gpu}"),
+                    _ => format!("cuda:{gpu}-{}", gpu + gpus - 1),
+                },
+            );
             let role = match (rank, self.0.len()) {
                 (0, 1) => "aggregates and trains",
                 (0, _) => "aggregates",
@@ -192,7 +218,7 @@ mod tests {
     /// Each rank's GPU, with `-` for the CPU, or the error.
     fn place(ranks: &[Sighting], choice: DeviceChoice, request: &Request) -> String {
         let show = |seat: &Seat| seat.gpu.map_or("-".into(), |gpu| gpu.to_string());
-        Placement::decide(ranks, choice, request)
+        Placement::decide(ranks, choice, 1, request)
             .map_or_else(|error| error.to_string(), |seats| seats.0.iter().map(show).collect())
     }
 
@@ -221,7 +247,7 @@ mod tests {
 
     #[test]
     fn workers_on_one_gpu_divide_its_memory() {
-        let seats = Placement::decide(&sightings("a a a a", 2), DeviceChoice::Auto, &Request::Dealt).unwrap().0;
+        let seats = Placement::decide(&sightings("a a a a", 2), DeviceChoice::Auto, 1, &Request::Dealt).unwrap().0;
         assert_eq!(seats.iter().map(|seat| seat.gpu_memory).collect::<Vec<_>>(), [None, Some(30), Some(60), Some(30)]);
     }
 
@@ -230,7 +256,7 @@ mod tests {
         let mut ranks = sightings("a a a a", 1);
         ranks[3].gpus.cards[0].id = [9; 16];
         for request in [Request::Dealt, mapping(&[("x", 0), ("x", 0), ("x", 0), ("x", 1)])] {
-            let seats = Placement::decide(&ranks, DeviceChoice::Auto, &request).unwrap().0;
+            let seats = Placement::decide(&ranks, DeviceChoice::Auto, 1, &request).unwrap().0;
             assert_eq!(
                 Vec::from_iter(seats[1..].iter().map(|seat| seat.gpu.zip(seat.gpu_memory))),
                 [Some((0, 30)), Some((0, 30)), Some((0, 60))]
@@ -253,5 +279,19 @@ mod tests {
             place(&ranks, DeviceChoice::Auto, &Request::Dealt)
                 .starts_with("the GPUs of b cannot be used: an old driver")
         );
+    }
+
+    #[test]
+    fn a_worker_with_several_gpus_takes_them_in_a_row() {
+        let seats = |hosts, gpus, request: &Request| {
+            let Placement(seats) = Placement::decide(&sightings(hosts, gpus), DeviceChoice::Auto, 2, request)?;
+            anyhow::Ok(Vec::from_iter(seats[1..].iter().map(|seat| (seat.devices(), seat.gpu_memory.unwrap()))))
+        };
+        let pair = |first, memory| (vec![Device::Cuda(first), Device::Cuda(first + 1)], memory);
+        assert_eq!(seats("a a a a", 5, &Request::Dealt).unwrap(), [pair(0, 30), pair(2, 60), pair(0, 30)]);
+        let overlapping = mapping(&[("x", 2), ("x", 0), ("x", 1)]);
+        assert_eq!(seats("a a a", 3, &overlapping).unwrap(), [pair(0, 30), pair(1, 30)]);
+        let error = seats("a a", 1, &Request::Dealt).unwrap_err().to_string();
+        assert!(error.contains("puts rank 1 on GPU 1, but on a it sees 1 GPUs"), "{error}");
     }
 }

@@ -2,6 +2,9 @@
 //! order. With one process, each call does nothing but hand back what it was given.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -45,6 +48,15 @@ impl World {
             world.start_mpi(silence_limit)?;
         }
         Ok(std::mem::ManuallyDrop::into_inner(world))
+    }
+
+    /// For a command that has no use for other ranks.
+    pub fn alone() -> Result<Self> {
+        if let Some((rank, size @ 2..)) = launcher::intended_place() {
+            leave_the_word_to_rank_zero(rank);
+            bail!("this command is one process, and the launcher started {size}; run it without the launcher");
+        }
+        Ok(Self { watch: None, universe: None, rank: 0, size: 1, piece_bytes: PIECE_BYTES })
     }
 
     fn start_mpi(&mut self, silence_limit: Duration) -> Result<()> {
@@ -129,6 +141,29 @@ impl World {
         starts.iter().map(|&start| Ok(postcard::from_bytes(&all[start as usize..])?)).collect()
     }
 
+    /// Of each host's ranks that `take_part`, the first calls `make`, and all get its file. A rank gets none if it cannot
+    /// see into that process, as from a container of its own.
+    pub fn once_a_host(&self, takes_part: bool, make: impl FnOnce() -> Result<Option<File>>) -> Result<Option<File>> {
+        let host = takes_part.then(launcher::host_name);
+        let first = self.tell_all(host.clone())?.iter().position(|other| takes_part && *other == host);
+        let made = (first == Some(self.rank)).then(make).transpose()?.flatten();
+        let identity = |file: &File| file.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
+        let own =
+            made.as_ref().map(|file| (format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()), identity(file)));
+        let offers = self.tell_all(own)?;
+        let offer = first.and_then(|first| offers[first].as_ref());
+        let opened =
+            offer.and_then(|(path, expected)| File::open(path).ok().filter(|file| identity(file) == *expected));
+        // The maker must keep its file open until all have theirs.
+        self.tell_all(())?;
+        Ok(made.or(opened))
+    }
+
+    fn tell_all<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
+        let all = self.collect(value)?;
+        self.share(|| Ok(all))
+    }
+
     /// Overwrites every rank's `values` with rank 0's. It does not sleep, so it belongs right after [`Self::share`].
     pub fn broadcast<T: Equivalence>(&self, values: &mut [T]) {
         for piece in values.chunks_mut(self.piece::<T>()).filter(|_| self.size > 1) {
@@ -176,10 +211,7 @@ impl World {
 /// Each of such worlds would run the whole experiment, into the same folder.
 fn refuse_separate_worlds() -> Result<()> {
     let Some((rank, size @ 2..)) = launcher::intended_place() else { return Ok(()) };
-    if rank > 0 {
-        std::thread::sleep(Duration::from_secs(3));
-        ending::exit(1);
-    }
+    leave_the_word_to_rank_zero(rank);
     let version = mpi::environment::library_version().unwrap_or_default();
     let library =
         version.split([',', '\n', '\0']).next().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ");
@@ -187,4 +219,11 @@ fn refuse_separate_worlds() -> Result<()> {
         "the launcher started {size} processes, but MPI sees each one alone; \
          use the mpirun of the MPI that fedmpi was built with ({library}), or srun with a fitting --mpi"
     )
+}
+
+fn leave_the_word_to_rank_zero(rank: usize) {
+    if rank > 0 {
+        std::thread::sleep(Duration::from_secs(3));
+        ending::exit(1);
+    }
 }

@@ -47,7 +47,8 @@ impl Dropout {
     fn masked(&self, x: &Tensor, row_keys: &Tensor, column_keys: &Tensor) -> Tensor {
         let threshold = (self.rate * 2f64.powi(32)) as i64 + i64::from(i32::MIN);
         let mask = (row_keys * column_keys).ge_(threshold).to_kind(Kind::Float) * (1.0 / (1.0 - self.rate));
-        differentiable(x, false, |x| (x * &mask, move |gradient: &Tensor| Some(gradient * mask)))
+        let apply = move |x: &Tensor| (x * &mask).to_kind(x.kind());
+        differentiable(x, false, |x| (apply(&x), move |gradient: &Tensor| Some(apply(gradient))))
     }
 
     fn column_keys(&self, count: i64, device: Device) -> Tensor {

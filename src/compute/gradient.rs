@@ -61,10 +61,7 @@ impl Gradient {
     }
 
     pub fn add(&self, gradient: &Tensor) {
-        match self.next_write() {
-            Write::Replace => self.target.shallow_clone().copy_(gradient),
-            Write::Add => libtorch::add_scaled(&self.target, gradient, 1.0),
-        }
+        self.next_write().apply(&self.target, gradient);
     }
 
     pub fn add_product(&self, left: &Tensor, right: &Tensor) {
@@ -73,10 +70,7 @@ impl Gradient {
 
     /// Adds the sum of the rows of `[clients, rows, width]`.
     pub fn add_row_sum(&self, rows: &Tensor) {
-        match self.next_write() {
-            Write::Replace => drop(rows.sum_intlist_out(&self.target, 1, false, None)),
-            Write::Add => libtorch::add_scaled(&self.target, &rows.sum_dim_intlist(1, false, None), 1.0),
-        }
+        self.add(&rows.sum_dim_intlist(1, false, Kind::Float));
     }
 
     /// The step's sum so far, for a caller that adds to part of it in place.

@@ -1,11 +1,7 @@
 //! Moving values between Rust's memory and tensors, and setting up the process for numerical work.
 
-use std::fs::File;
-use std::io;
-use std::path::Path;
 use std::sync::Mutex;
 
-use memmap2::Mmap;
 use tch::kind::Element;
 use tch::{Device, Kind, Tensor};
 
@@ -38,20 +34,31 @@ pub fn all_finite(tensor: &Tensor) -> bool {
 
 /// The memory of a contiguous fp32 tensor on the CPU. No other view of it may be used meanwhile.
 pub fn host_values(tensor: &mut Tensor) -> &mut [f32] {
-    // SAFETY: the borrow keeps the storage alive.
-    unsafe { &mut *memory_of(tensor) }
+    assert_eq!(tensor.kind(), Kind::Float);
+    bytemuck::cast_slice_mut(host_bytes_mut(tensor))
 }
 
 /// As [`host_values`], to read. No other view of it may be written meanwhile.
 pub fn host_slice(tensor: &Tensor) -> &[f32] {
+    assert_eq!(tensor.kind(), Kind::Float);
+    bytemuck::cast_slice(host_bytes(tensor))
+}
+
+/// As [`host_values`], for a tensor of any type.
+pub fn host_bytes_mut(tensor: &mut Tensor) -> &mut [u8] {
+    // SAFETY: the borrow keeps the storage alive.
+    unsafe { &mut *memory_of(tensor) }
+}
+
+pub fn host_bytes(tensor: &Tensor) -> &[u8] {
     // SAFETY: as above.
     unsafe { &*memory_of(tensor) }
 }
 
-fn memory_of(tensor: &Tensor) -> *mut [f32] {
-    assert!(tensor.device() == Device::Cpu && tensor.kind() == Kind::Float && tensor.is_contiguous());
-    let start = if tensor.numel() == 0 { std::ptr::dangling_mut() } else { tensor.data_ptr().cast() };
-    std::ptr::slice_from_raw_parts_mut(start, tensor.numel())
+fn memory_of(tensor: &Tensor) -> *mut [u8] {
+    assert!(tensor.device() == Device::Cpu && tensor.is_contiguous());
+    let start = if tensor.numel() == 0 { std::ptr::dangling_mut::<u64>().cast() } else { tensor.data_ptr().cast() };
+    std::ptr::slice_from_raw_parts_mut(start, tensor.numel() * tensor.kind().elt_size_in_bytes())
 }
 
 /// Calls `job` with each chunk's offset and the chunk, on libtorch's threads.
@@ -60,9 +67,4 @@ pub fn for_each_chunk<T: Send>(values: &mut [T], size: usize, job: impl Fn(usize
     libtorch::parallel_for(chunks.len(), |index| {
         job(index * size, &mut chunks[index].lock().expect("each chunk has one thread"))
     });
-}
-
-pub fn map_file(path: &Path) -> io::Result<Mmap> {
-    // SAFETY: model files are replaced by renaming, not rewritten in place.
-    unsafe { Mmap::map(&File::open(path)?) }
 }

@@ -6,7 +6,7 @@ use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 use tch::{Device, Kind, Tensor};
 
-use super::libtorch::parallel_for;
+use super::libtorch::{add_scaled, parallel_for};
 
 /// Multiplications that make a thread worth waking.
 const WORK_PER_THREAD: usize = 1 << 19;
@@ -20,6 +20,16 @@ pub enum Write {
     Add,
 }
 
+impl Write {
+    /// `values` may be of another type, and on another device.
+    pub(super) fn apply(self, target: &Tensor, values: &Tensor) {
+        match self {
+            Self::Replace => target.shallow_clone().copy_(values),
+            Self::Add => add_scaled(target, &values.to(target.device()), 1.0),
+        }
+    }
+}
+
 /// `[batch, m, k]` times `[batch, k, n]`, outside autograd.
 pub fn product(left: &Tensor, right: &Tensor) -> Tensor {
     let (left_size, right_size) = (left.size(), right.size());
@@ -30,13 +40,26 @@ pub fn product(left: &Tensor, right: &Tensor) -> Tensor {
 
 /// As [`product`], into `target`, which must share no memory with the factors or among its own elements.
 pub fn product_into(target: &Tensor, write: Write, left: &Tensor, right: &Tensor) {
-    if [target, left, right].iter().all(|tensor| tensor.device() == Device::Cpu && tensor.kind() == Kind::Float) {
+    let (kind, device) = (left.kind(), left.device());
+    if (target.kind(), target.device()) != (kind, device) {
+        write.apply(target, &product(left, right));
+    } else if device == Device::Cpu && kind == Kind::Float {
         on_cpu(&Matrices::of(target), write, &Matrices::of(left), &Matrices::of(right));
+    } else if device == Device::Cpu && !has_instructions_for(kind) {
+        write.apply(target, &product(&left.to_kind(Kind::Float), &right.to_kind(Kind::Float)));
     } else if write == Write::Add {
         drop(target.shallow_clone().baddbmm_(left, right));
     } else {
         drop(left.bmm_out(target, right));
     }
+}
+
+/// Without them, libtorch multiplies 16-bit matrices many times slower than they can be widened.
+fn has_instructions_for(kind: Kind) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return kind == Kind::BFloat16 && is_x86_feature_detected!("avx512bf16");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 fn on_cpu(target: &Matrices, write: Write, left: &Matrices, right: &Matrices) {

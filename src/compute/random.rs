@@ -31,6 +31,7 @@ pub enum Purpose {
     Forgery = 11,
     Rounding = 12,
     PrivacyNoise = 13,
+    Sampling = 14,
 }
 
 impl Seed {

@@ -6,7 +6,7 @@ use super::changes::{Changes, HeldRows};
 use super::gradient::Gradient;
 use super::host::upload;
 use super::layout::{Layout, Param};
-use super::weights::{Frozen, Plain, Weights};
+use super::weights::{Frozen, Plain, Weight, Weights};
 
 /// Each client's row starts on a cache line.
 const ALIGNMENT: usize = 16;
@@ -117,8 +117,8 @@ impl Active {
 }
 
 impl Weights for Active {
-    fn value(&self, param: Param) -> Tensor {
-        self.weights.value(param)
+    fn weight(&self, param: Param) -> Weight {
+        self.weights.weight(param)
     }
 
     fn gradient(&self, param: Param) -> Option<Gradient> {

@@ -11,19 +11,21 @@ use safetensors::{Dtype, SafeTensors};
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::host::{host_slice, host_values, map_file};
+use super::host::{host_bytes, host_bytes_mut};
 use super::layout::Layout;
+use super::mapped::map_file;
 
-/// The tensors must be in fp32. A file that exists is overwritten in place, which the crate's own writer cannot do.
+const TYPES: [(Dtype, Kind); 4] =
+    [(Dtype::F64, Kind::Double), (Dtype::F32, Kind::Float), (Dtype::F16, Kind::Half), (Dtype::BF16, Kind::BFloat16)];
+
+/// A file that exists is overwritten in place, which the crate's own writer cannot do.
 pub fn write_tensors(tensors: Vec<(String, Tensor)>, path: &Path) -> Result<()> {
     let (mut entries, mut end) = (Vec::new(), 0);
     for (name, tensor) in &tensors {
+        let (dtype, _) = TYPES.into_iter().find(|(_, kind)| *kind == tensor.kind()).expect("weights are floats");
         let start = end;
-        end += tensor.numel() * size_of::<f32>();
-        entries.push((
-            name.clone(),
-            TensorInfo { dtype: Dtype::F32, shape: shape_of(tensor), data_offsets: (start, end) },
-        ));
+        end += tensor.numel() * tensor.kind().elt_size_in_bytes();
+        entries.push((name.clone(), TensorInfo { dtype, shape: shape_of(tensor), data_offsets: (start, end) }));
     }
     let mut header =
         serde_json::to_vec(&Metadata::new(Some(HashMap::from([("format".into(), "pt".into())])), entries)?)?;
@@ -31,10 +33,22 @@ pub fn write_tensors(tensors: Vec<(String, Tensor)>, path: &Path) -> Result<()> 
     let mut file = BufWriter::new(File::options().write(true).create(true).truncate(false).open(path)?);
     file.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())?;
     for (_, tensor) in tensors {
-        file.write_all(bytemuck::cast_slice(host_slice(&tensor.to(Device::Cpu).contiguous())))?;
+        file.write_all(host_bytes(&tensor.to(Device::Cpu).contiguous()))?;
     }
     let length = file.stream_position()?;
     Ok(file.into_inner()?.set_len(length)?)
+}
+
+/// `None` for what is no float of 16 bits or more.
+pub fn kind_of(dtype: Dtype) -> Option<Kind> {
+    TYPES.into_iter().find_map(|(known, kind)| (known == dtype).then_some(kind))
+}
+
+pub fn read_tensor(path: &Path, name: &str) -> Result<Tensor> {
+    let map = map_file(path)?;
+    let view = SafeTensors::deserialize(&map)?.tensor(name)?;
+    let shape = Vec::from_iter(view.shape().iter().map(|&size| size as i64));
+    Ok(Tensor::from_data_size(view.data(), &shape, kind_of(view.dtype()).context("its type is not a float")?))
 }
 
 impl Layout {
@@ -59,16 +73,14 @@ impl Layout {
                 view.dtype() == Dtype::F32 && view.shape() == shape_of(&part),
                 "its `{name}` has another shape or type"
             );
-            bytemuck::cast_slice_mut(host_values(&mut part)).copy_from_slice(view.data());
+            host_bytes_mut(&mut part).copy_from_slice(view.data());
         }
         Ok(flat)
     }
 
     /// Of a flat buffer on the CPU: the sum of each parameter's XXH3-64, seeded with that of its name. Manifests store this.
     pub fn digest(&self, flat: &Tensor) -> u64 {
-        let of_part = |(name, part): &(String, Tensor)| {
-            xxh3_64_with_seed(bytemuck::cast_slice(host_slice(part)), xxh3_64(name.as_bytes()))
-        };
+        let of_part = |(name, part): &(String, Tensor)| xxh3_64_with_seed(host_bytes(part), xxh3_64(name.as_bytes()));
         self.named(flat).iter().map(of_part).fold(0, u64::wrapping_add)
     }
 }

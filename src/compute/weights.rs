@@ -1,14 +1,25 @@
 //! The source that a layer asks for its weights.
 
-use tch::Tensor;
+use tch::{Device, Kind, Tensor};
 
 use super::gradient::{Gradient, differentiable};
 use super::layout::{Layout, Param};
+use super::quantised::Quantised;
 
 /// Hands out a model's weights for one pass.
 pub trait Weights {
     /// `[clients, ...]` where each client of the group has its own copy, and `[1, ...]` where they share one.
-    fn value(&self, param: Param) -> Tensor;
+    fn weight(&self, param: Param) -> Weight;
+
+    fn value(&self, param: Param) -> Tensor {
+        self.weight(param).dense()
+    }
+
+    /// Each client's rows of a table at its `places`, `[clients, count]`.
+    fn look_up(&self, param: Param, places: &Tensor) -> Tensor {
+        let Weight { kept: Kept::Plain(table), usage } = self.weight(param) else { panic!("no table is quantised") };
+        usage.cast(&gather_rows(&table, places))
+    }
 
     /// Where the parameter's gradient goes, if it is being trained.
     fn gradient(&self, _param: Param) -> Option<Gradient> {
@@ -19,6 +30,12 @@ pub trait Weights {
     fn rows(&self, _param: Param) -> Option<&Tensor> {
         None
     }
+}
+
+pub(super) fn gather_rows(table: &Tensor, places: &Tensor) -> Tensor {
+    let (copies, _, width) = table.size3().expect("a table is [copies, rows, width]");
+    let index = places.reshape([copies, -1, 1]).expand([-1, -1, width], false);
+    table.gather(1, &index, false).view([places.size()[0], -1, width])
 }
 
 /// A parameter's value for use in ordinary libtorch operators, whose gradient then reaches its place.
@@ -32,13 +49,54 @@ pub fn tracked(weights: &dyn Weights, param: Param) -> Tensor {
     differentiable(&value, true, |value| (value, backward))
 }
 
-/// The weights that never change or travel, in the order of a [`Layout`], with `None` for each trainable one.
-pub struct Frozen(pub Vec<Option<Tensor>>);
-
-/// Weights that are stored just as they are used.
-pub struct Plain {
-    values: Vec<Tensor>,
+/// In which type and where a layer computes with a parameter.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Usage {
+    pub kind: Kind,
+    pub device: Device,
 }
+
+impl Usage {
+    pub(super) fn cast(self, tensor: &Tensor) -> Tensor {
+        tensor.to_device_(self.device, self.kind, false, false)
+    }
+}
+
+/// A parameter as it is kept. A backward pass holds on to this, so that no dense copy outlives its product.
+#[derive(Clone)]
+pub struct Weight {
+    pub(super) kept: Kept,
+    pub(super) usage: Usage,
+}
+
+pub enum Kept {
+    Plain(Tensor),
+    Quantised(Quantised),
+}
+
+impl Weight {
+    pub fn dense(&self) -> Tensor {
+        match &self.kept {
+            Kept::Plain(tensor) => self.usage.cast(tensor),
+            Kept::Quantised(quantised) => self.usage.cast(&quantised.restored()).unsqueeze(0),
+        }
+    }
+}
+
+impl Clone for Kept {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Plain(tensor) => Self::Plain(tensor.shallow_clone()),
+            Self::Quantised(quantised) => Self::Quantised(quantised.clone()),
+        }
+    }
+}
+
+/// For each parameter of a [`Layout`]: how it is used and, if it never changes or travels, its value.
+pub struct Frozen(pub Vec<(Usage, Option<Kept>)>);
+
+/// The frozen weights with the trainable values, all as they are kept.
+pub struct Plain(Vec<Weight>);
 
 impl Plain {
     /// One model, whose trainable values are the flat buffer `flat`.
@@ -47,15 +105,16 @@ impl Plain {
     }
 
     pub(super) fn joining(trainable: Vec<Option<Tensor>>, frozen: &Frozen) -> Self {
-        let either = |(trainable, frozen): (Option<Tensor>, &Option<Tensor>)| {
-            trainable.unwrap_or_else(|| frozen.as_ref().expect("frozen weights are loaded").unsqueeze(0))
+        let either = |(trainable, (usage, frozen)): (Option<Tensor>, &(Usage, Option<Kept>))| Weight {
+            kept: trainable.map(Kept::Plain).or_else(|| frozen.clone()).expect("frozen weights are loaded"),
+            usage: *usage,
         };
-        Self { values: trainable.into_iter().zip(&frozen.0).map(either).collect() }
+        Self(trainable.into_iter().zip(&frozen.0).map(either).collect())
     }
 }
 
 impl Weights for Plain {
-    fn value(&self, param: Param) -> Tensor {
-        self.values[param.0].shallow_clone()
+    fn weight(&self, param: Param) -> Weight {
+        self.0[param.0].clone()
     }
 }

@@ -21,6 +21,10 @@ pub struct Classes {
 }
 
 impl Classes {
+    pub fn of(names: Vec<String>) -> Self {
+        Self { predictable: names.len(), names }
+    }
+
     pub fn predictable(&self) -> &[String] {
         &self.names[..self.predictable]
     }
@@ -50,17 +54,16 @@ pub struct Labeller {
 
 impl Labeller {
     /// The order is `given` by the user, or else `saved` with the starting model if that covers the training labels,
-    /// or else sorted.
-    pub fn new(given: Option<&[Name]>, saved: Vec<String>) -> Self {
+    /// or else sorted. The classes of a model that `is_final` stand, whatever the labels.
+    pub fn new(given: Option<&[Name]>, saved: Vec<String>, is_final: bool) -> Self {
         let given = given.map(|names| names.iter().map(|Name(name)| Label::new(name, None).name).collect());
-        Self { given, saved, classes: Classes::default() }
+        Self { given, classes: if is_final { Classes::of(saved.clone()) } else { Classes::default() }, saved }
     }
 
     pub fn number(&mut self, labels: &[Label], remarks: &mut Remarks) -> Result<Vec<u32>> {
         let is_training = self.classes.names.is_empty();
         if is_training && !labels.is_empty() {
-            let names = self.order(labels)?;
-            self.classes = Classes { predictable: names.len(), names };
+            self.classes = Classes::of(self.order(labels)?);
         }
         let Classes { names, predictable } = &mut self.classes;
         let mut numbers: HashMap<String, usize> = names.iter().cloned().zip(0..).collect();
@@ -151,38 +154,38 @@ mod tests {
 
     #[test]
     fn numbers_sort_as_numbers_and_names_as_text() {
-        assert_eq!(number(&mut Labeller::new(None, vec![]), "10, 2,2.0,-1").unwrap(), [2, 1, 1, 0]);
-        assert_eq!(number(&mut Labeller::new(None, vec![]), "b,10,2").unwrap(), [2, 0, 1]);
+        assert_eq!(number(&mut Labeller::new(None, vec![], false), "10, 2,2.0,-1").unwrap(), [2, 1, 1, 0]);
+        assert_eq!(number(&mut Labeller::new(None, vec![], false), "b,10,2").unwrap(), [2, 0, 1]);
     }
 
     #[test]
     fn two_spellings_of_a_class_are_refused() {
         assert!(
-            number(&mut Labeller::new(None, vec![]), "Good,bad,good")
+            number(&mut Labeller::new(None, vec![], false), "Good,bad,good")
                 .unwrap_err()
                 .to_string()
                 .contains("`Good` and `good`")
         );
-        assert_eq!(number(&mut Labeller::new(None, vec![]), "a,A").unwrap(), [1, 0]);
+        assert_eq!(number(&mut Labeller::new(None, vec![], false), "a,A").unwrap(), [1, 0]);
     }
 
     #[test]
     fn a_models_own_order_is_kept_when_it_covers_the_data() {
-        assert_eq!(number(&mut Labeller::new(None, names("c,b,a")), "a,b").unwrap(), [2, 1]);
-        assert_eq!(number(&mut Labeller::new(None, names("c,b")), "a,b").unwrap(), [0, 1]);
+        assert_eq!(number(&mut Labeller::new(None, names("c,b,a"), false), "a,b").unwrap(), [2, 1]);
+        assert_eq!(number(&mut Labeller::new(None, names("c,b"), false), "a,b").unwrap(), [0, 1]);
     }
 
     #[test]
     fn given_names_set_the_order_and_may_stand_for_numbers() {
         let given = [Name("bad".into()), Name("awful".into())];
-        assert_eq!(number(&mut Labeller::new(Some(&given), vec![]), "awful,bad,1").unwrap(), [1, 0, 1]);
-        let error = number(&mut Labeller::new(Some(&given), vec![]), "1,2").unwrap_err();
+        assert_eq!(number(&mut Labeller::new(Some(&given), vec![], false), "awful,bad,1").unwrap(), [1, 0, 1]);
+        let error = number(&mut Labeller::new(Some(&given), vec![], false), "1,2").unwrap_err();
         assert_eq!(error.to_string(), "line 2: the label `2` is not in `data.labels`; add it there");
     }
 
     #[test]
     fn a_test_label_that_training_lacks_gets_no_output() {
-        let mut labeller = Labeller::new(None, vec![]);
+        let mut labeller = Labeller::new(None, vec![], false);
         number(&mut labeller, "x,z").unwrap();
         assert_eq!(number(&mut labeller, "y,z").unwrap(), [2, 1]);
         assert!(number(&mut labeller, "0,1").unwrap_err().to_string().starts_with("none of its labels"));

@@ -1,8 +1,11 @@
 //! A field of a task: a column's name, or text with `{column}` placeholders.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail};
+
+use serde_json::Value;
 
 use super::settings::Name;
 use super::table::{Row, Table};
@@ -18,6 +21,7 @@ pub struct Field<'a> {
 struct Template<C>(Vec<(String, Option<C>)>);
 
 /// A field's text for one row.
+#[derive(Clone, Default)]
 pub struct Filled {
     pub text: String,
     /// The bytes that came from the row and not from the template. Only these may be cut.
@@ -25,6 +29,32 @@ pub struct Filled {
 }
 
 impl Filled {
+    /// Text that is all the row's.
+    pub fn of(text: impl Into<String>) -> Self {
+        let text = text.into();
+        Self { spans: std::iter::once(0..text.len()).collect(), text }
+    }
+
+    /// Without the spaces around each part that came from the row.
+    pub fn trimmed(&self) -> Self {
+        let (mut trimmed, mut end) = (Self::default(), 0);
+        for span in &self.spans {
+            trimmed.append(
+                &self.text[std::mem::replace(&mut end, span.end)..span.start],
+                &Self::of(self.text[span.clone()].trim()),
+            );
+        }
+        trimmed.text.push_str(&self.text[end..]);
+        trimmed
+    }
+
+    pub fn append(&mut self, literal: &str, other: &Self) {
+        self.text.push_str(literal);
+        let start = self.text.len();
+        self.spans.extend(other.spans.iter().map(|span| start + span.start..start + span.end));
+        self.text.push_str(&other.text);
+    }
+
     pub fn is_blank(&self) -> bool {
         self.spans.iter().all(|span| self.text[span.clone()].trim().is_empty())
     }
@@ -44,15 +74,47 @@ impl<'a> Field<'a> {
         Ok(Self { table, template: Template(bind().with_context(|| format!("`data.{key}`"))?) })
     }
 
+    /// The same text for every row.
+    pub fn literal(table: &'a Table, text: &str) -> Self {
+        Self { table, template: Template(vec![(text.to_owned(), None)]) }
+    }
+
+    /// The columns that a field names.
+    pub fn columns(Name(source): &Name) -> Result<Vec<String>> {
+        let placeholders = || Ok(Template::parse(source)?.0.into_iter().filter_map(|(_, name)| name).collect());
+        if source.contains('{') { placeholders() } else { Ok(vec![source.clone()]) }
+    }
+
     pub fn fill(&self, row: &Row) -> Result<Filled> {
-        let mut filled = Filled { text: String::new(), spans: Vec::new() };
+        self.fill_with(|column| self.table.text(row, column))
+    }
+
+    /// One text for each item, where a column holds a list such as a question's answers.
+    pub fn fill_each(&self, row: &Row) -> Result<Vec<Filled>> {
+        let mut columns = self.template.0.iter().filter_map(|(_, column)| *column);
+        let Some(listing) = columns.find(|&column| self.table.holds_list(row, column)) else {
+            return Ok(vec![self.fill(row)?]);
+        };
+        let with = |item: &Cow<str>| {
+            self.fill_with(
+                |column| if column == listing { Ok(item.to_string().into()) } else { self.table.text(row, column) },
+            )
+        };
+        self.table.list(row, listing)?.iter().map(with).collect()
+    }
+
+    /// The row's cell, if the field is a column and no more.
+    pub fn cell<'r>(&self, row: &'r Row) -> Option<&'r Value> {
+        match &self.template.0[..] {
+            [(literal, Some(column))] if literal.is_empty() => row.cells.get(*column)?.as_ref(),
+            _ => None,
+        }
+    }
+
+    fn fill_with<'t>(&self, text: impl Fn(usize) -> Result<Cow<'t, str>>) -> Result<Filled> {
+        let mut filled = Filled::default();
         for (literal, column) in &self.template.0 {
-            filled.text.push_str(literal);
-            if let Some(column) = column {
-                let start = filled.text.len();
-                filled.text.push_str(&self.table.text(row, *column)?);
-                filled.spans.push(start..filled.text.len());
-            }
+            filled.append(literal, &column.map(&text).transpose()?.map(Filled::of).unwrap_or_default());
         }
         Ok(filled)
     }

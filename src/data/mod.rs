@@ -1,6 +1,7 @@
 //! File formats to rows, and partitions. Knows nothing of models.
 
 mod classes;
+pub mod dialogue;
 mod field;
 mod formats;
 mod line;
@@ -12,7 +13,7 @@ mod table;
 
 pub use classes::{Classes, Label, Labeller};
 pub use field::{Field, Filled};
-pub use formats::{Format, Images, Rows, files_of};
+pub use formats::{Format, Images, Rows, files_of, read_table};
 pub use line::Line;
 pub use partition::{Holdings, Partition};
 pub use remarks::Remarks;

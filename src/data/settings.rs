@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::formats::Format;
 use crate::settings::parse_percentage;
@@ -34,6 +34,17 @@ pub struct DataSettings {
     pub labels: Option<Vec<Name>>,
     pub prompt: Option<Name>,
     pub response: Option<Name>,
+    /// A column of whole conversations.
+    pub messages: Option<Name>,
+    pub chosen: Option<Name>,
+    pub rejected: Option<Name>,
+    /// The name of a layout of turns, or of a task's built-in prompt.
+    pub template: Option<String>,
+    /// For a layout of turns: what goes with the prompt, and the system's turn.
+    pub context: Option<Name>,
+    pub system: Option<Name>,
+    /// By class, in order.
+    pub label_words: Option<Map<String, Value>>,
 }
 
 impl DataSettings {
@@ -45,6 +56,13 @@ impl DataSettings {
             ("labels", self.labels.is_some()),
             ("prompt", self.prompt.is_some()),
             ("response", self.response.is_some()),
+            ("messages", self.messages.is_some()),
+            ("chosen", self.chosen.is_some()),
+            ("rejected", self.rejected.is_some()),
+            ("template", self.template.is_some()),
+            ("context", self.context.is_some()),
+            ("system", self.system.is_some()),
+            ("label_words", self.label_words.is_some()),
             ("max_length", self.max_length.is_some()),
         ];
         match given.iter().find(|(key, is_set)| *is_set && !keys.contains(key)) {

@@ -55,14 +55,17 @@ pub struct Provenance {
 #[derive(Serialize, Deserialize)]
 pub struct Splits<T> {
     examples: [Vec<T>; 3],
-    /// Only the rank that read the files has this.
+    /// Only the rank that read the files has these two.
     #[serde(skip)]
     pub provenance: Provenance,
+    /// One for each test example.
+    #[serde(skip)]
+    pub test_origins: Vec<Origin>,
 }
 
 impl<T> Default for Splits<T> {
     fn default() -> Self {
-        Self { examples: Default::default(), provenance: Provenance::default() }
+        Self { examples: Default::default(), provenance: Provenance::default(), test_origins: Vec::new() }
     }
 }
 
@@ -105,8 +108,10 @@ impl<T> Splits<T> {
             _ => examples,
         };
         let splits = [(Split::Train, train), (Split::Validation, validation), (Split::Test, test)].map(limited);
-        let origins = splits[0].iter().map(|(origin, _)| *origin).collect();
+        let [origins, _, test_origins] =
+            splits.each_ref().map(|split| split.iter().map(|(origin, _)| *origin).collect());
         Ok(Self {
+            test_origins,
             examples: splits.map(|split| split.into_iter().map(|(_, example)| example).collect()),
             provenance: Provenance {
                 rows,
@@ -149,7 +154,8 @@ mod tests {
         let (test, validation) = (Some(HeldOut::Percent(20.0)), Some(HeldOut::Percent(10.0)));
         let mut settings = DataSettings { train: file!().into(), test, validation, ..DataSettings::default() };
         let pairs = |_: &mut Rows, _: &mut DataSettings, _: &mut Remarks| Ok((0..200).map(|id| (id / 2, id)).collect());
-        let Splits { examples, provenance } = Splits::load(&mut settings, Some(Format::Text), Seed(3), pairs).unwrap();
+        let Splits { examples, provenance, .. } =
+            Splits::load(&mut settings, Some(Format::Text), Seed(3), pairs).unwrap();
         assert_eq!(examples.each_ref().map(Vec::len), [140, 20, 40]);
         assert!(
             provenance.origins.into_iter().eq(examples[0].iter().map(|id| Origin { row: id / 2, part: Some(id % 2) }))

@@ -24,13 +24,15 @@ pub struct Row {
 }
 
 impl Table {
-    /// The column of exactly this name or, failing that, of this name in another case or with spaces around it.
+    /// The column of exactly this name or, failing that, of this name in another case or with spaces around it,
+    /// or else of this name within a JSON object.
     pub fn column(&self, name: &str) -> Result<usize> {
         let matching = |same: &dyn Fn(&str) -> bool| -> Vec<usize> {
             (0..self.columns.len()).filter(|&index| same(&self.columns[index])).collect()
         };
-        let exact = matching(&|column| column == name);
-        match if exact.is_empty() { matching(&|column| alike(column, name)) } else { exact }[..] {
+        let is_inner = |column: &str| column.rsplit_once('.').is_some_and(|(_, inner)| inner == name);
+        let rules: [&dyn Fn(&str) -> bool; 3] = [&|column| column == name, &|column| alike(column, name), &is_inner];
+        match rules.into_iter().map(matching).find(|found| !found.is_empty()).unwrap_or_default()[..] {
             [index] => Ok(index),
             [] => Err(anyhow!(unknown("column", name, &self.columns))),
             _ => bail!("several columns are named `{name}`; rename all but one"),

@@ -23,7 +23,7 @@ pub fn steps<'a>(
     while steps.len() < count {
         examples.shuffle(&mut order);
         for step in examples.chunks(size).take(per_pass.min(count - steps.len())) {
-            steps.push(step.iter().map(|example| Pick { example, key: dropout.random(), owner }).collect());
+            steps.push(step.iter().map(|example| Pick::new(example, dropout.random(), owner)).collect());
         }
     }
     steps
@@ -37,8 +37,7 @@ mod tests {
     use crate::task::Content;
 
     fn drawn(settings: serde_json::Value, examples: u32) -> Vec<Vec<u32>> {
-        let examples: Vec<Example> =
-            (0..examples).map(|id| Example { content: Content::Image(vec![]), targets: vec![id] }).collect();
+        let examples: Vec<Example> = (0..examples).map(|id| Example::new(Content::Image(vec![]), vec![id])).collect();
         let settings: ClientSettings = serde_json::from_value(settings).unwrap();
         let steps = steps(&settings, examples.iter().collect(), Seed(0), [1, 2], 0);
         assert_eq!(steps.iter().map(Vec::len).sum::<usize>(), settings.examples_a_round(examples.len()));

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use super::schedule::Schedule;
 use crate::compute::{Descent, Rule};
-use crate::model::ModelSettings;
 use crate::settings::{Amount, Fraction, NonNegative, Positive, choice};
 
 /// A client's steps are all drawn before its first, so that it knows which embedding rows it needs.
@@ -61,20 +60,19 @@ impl Default for ClientSettings {
 
 impl ClientSettings {
     /// Fills in the defaults that depend on the model.
-    pub fn resolve(&mut self, model: &ModelSettings) -> Result<()> {
+    pub fn resolve(&mut self, is_built_in: bool, has_adapter: bool) -> Result<()> {
         ensure!(self.epochs.is_none() || self.steps.is_none(), "`client`: give `epochs` or `steps`, not both");
         self.epochs = self.epochs.or(self.steps.is_none().then_some(NonZeroUsize::MIN));
-        let rule = *self.optimizer.get_or_insert(if model.is_built_in() { Rule::Sgd {} } else { Rule::adamw() });
+        let rule = *self.optimizer.get_or_insert(if is_built_in { Rule::Sgd {} } else { Rule::adamw() });
         let is_sgd = rule == Rule::Sgd {};
         ensure!(is_sgd || self.momentum.0 == 0.0, "`client.momentum` is for sgd; adamw has `client.optimizer.betas`");
-        let NonNegative(lr) =
-            *self.lr.get_or_insert(NonNegative(match (is_sgd, model.is_built_in(), model.adapter.is_some()) {
-                (true, true, _) => 0.05,
-                (true, false, _) => 0.01,
-                (false, true, _) => 1e-3,
-                (false, false, true) => 3e-4,
-                (false, false, false) => 5e-5,
-            }));
+        let NonNegative(lr) = *self.lr.get_or_insert(NonNegative(match (is_sgd, is_built_in, has_adapter) {
+            (true, true, _) => 0.05,
+            (true, false, _) => 0.01,
+            (false, true, _) => 1e-3,
+            (false, false, true) => 3e-4,
+            (false, false, false) => 5e-5,
+        }));
         for (key, schedule) in [("schedule", self.schedule), ("step_schedule", self.step_schedule)] {
             let floor = schedule.map_or(0.0, Schedule::floor);
             ensure!(floor <= lr, "`client.{key}.floor` is a rate, and {floor} is above `client.lr`, {lr}");

@@ -7,11 +7,12 @@ use anyhow::Result;
 use tch::Tensor;
 
 use super::cohort::Member;
+use super::gradients;
 use super::population::Population;
 use super::state::State;
 use super::store::Held;
 use super::worker::Worker;
-use crate::compute::{Changes, Optimizer, Replicas, add_scaled, upload};
+use crate::compute::{Changes, LossScale, Optimizer, Replicas, add_scaled, upload};
 use crate::task::{Pick, Tally};
 
 /// A tensor with a row for each member is in the order of [`Self::clients`].
@@ -101,7 +102,8 @@ impl Group<'_> {
     fn tokens_read(&self) -> Vec<Vec<u32>> {
         let of_member = |steps: &Vec<Vec<Pick>>| {
             let sequences = steps.iter().flatten().flat_map(|pick| pick.example.sequences());
-            sequences.flat_map(|sequence| &sequence.tokens).copied().collect::<BTreeSet<u32>>().into_iter().collect()
+            let tokens = sequences.flat_map(|sequence| &sequence.tokens).chain(self.worker.learner.model.words());
+            tokens.copied().collect::<BTreeSet<u32>>().into_iter().collect()
         };
         self.steps.iter().map(of_member).collect()
     }
@@ -131,6 +133,8 @@ impl Local<'_> {
     pub fn descend(self, step: impl Fn(&Step)) -> Trained {
         let (Group { worker, population, round, steps, .. }, replicas) = (self.group, &self.replicas);
         let (learner, batch_size) = (&worker.learner, population.settings.batch_size.get());
+        let mut loss_scales =
+            Vec::from_iter(steps.iter().filter_map(|_| LossScale::for_precision(learner.model.precision)));
         let rates: Vec<Vec<f64>> = self.group.clients().map(|client| population.rates(*round, client)).collect();
         let (mut active, mut outcomes) = (replicas.first(steps.len()), Vec::new());
         for number in 0..steps[0].len() {
@@ -138,14 +142,8 @@ impl Local<'_> {
             if picks.len() < active.clients() {
                 active = replicas.first(picks.len());
             }
-            let positions = |picks: &[Pick]| picks.iter().map(|pick| pick.example.targets.len()).sum::<usize>();
-            let scales: Vec<f32> = picks.iter().map(|picks| 1.0 / positions(picks) as f32).collect();
-            for batch in 0..picks.iter().map(|picks| picks.len().div_ceil(batch_size)).max().unwrap_or(0) {
-                let clients =
-                    picks.iter().map(|picks| picks.chunks(batch_size).nth(batch).unwrap_or_default().to_vec());
-                outcomes.push(learner.learn(clients.collect(), &active, &scales));
-            }
-            let (gradients, mut first) = (active.finish_step().1, 0);
+            let (gradients, mut first) =
+                (gradients::of_step(learner, &picks, batch_size, &active, &mut loss_scales, &mut outcomes), 0);
             for alike in rates[..picks.len()].chunk_by(|a, b| a[number] == b[number]) {
                 step(&Step {
                     number,

@@ -3,7 +3,7 @@
 use super::{Method, Population};
 use crate::data::Split;
 use crate::model::Model;
-use crate::task::{Dataset, Example};
+use crate::task::{Dataset, Example, Trainer};
 
 /// What a process takes with libtorch loaded and nothing else.
 const RUNTIME_BYTES: usize = 380 << 20;
@@ -24,14 +24,21 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn estimate(model: &Model, dataset: &Dataset, population: &Population, method: &Method) -> Self {
+    pub fn estimate(
+        model: &Model,
+        trainer: &dyn Trainer,
+        dataset: &Dataset,
+        population: &Population,
+        method: &Method,
+    ) -> Self {
         let (settings, descent) = (population.settings, population.descent());
         let (shared, kept, cohort) =
             (method.algorithm.shared().len(), method.kept(&descent), population.clients.per_round);
         let bytes = |values: usize| values.saturating_mul(size_of::<f32>());
-        let (trainable, frozen) = (model.layout.trainable_values() as usize, model.layout.frozen_values() as usize);
+        let (trainable, references) =
+            (model.layout.trainable_values() as usize, usize::from(trainer.pair_loss().is_some()));
         let train = dataset.examples.get(Split::Train);
-        let longest = train.iter().map(|example| model.footprint.of(example.rows())).max().unwrap_or(0);
+        let longest = train.iter().map(|example| model.activation_bytes(example.rows())).max().unwrap_or(0);
         let activations = longest.saturating_mul(settings.batch_size.get().min(train.len()));
         let splits = [Split::Train, Split::Validation, Split::Test];
         Self {
@@ -40,8 +47,8 @@ impl Memory {
             aggregation: bytes(
                 trainable * (3 + 3 * shared + 2 * method.server.buffers() + if method.gathers() { cohort } else { 0 }),
             ),
-            weights: bytes(frozen + 2 * trainable * (1 + shared)),
-            per_client: bytes(trainable * (2 + descent.buffers() + 2 * kept) + activations),
+            weights: model.frozen_bytes() + bytes(trainable * (2 + 2 * shared + references)),
+            per_client: bytes(trainable * (2 + descent.buffers() + 2 * kept)) + activations,
             disk: bytes(trainable * kept)
                 .saturating_mul(population.count().min(cohort.saturating_mul(population.rounds))),
         }

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
 use super::cohort::deal;
+use super::leads::Leads;
 use super::worker::{Inbox, Report, Worker};
 use super::{Cohort, Held, Index, Member, Method, Population, State, Traffic};
 use crate::cluster::World;
@@ -22,6 +23,8 @@ enum Order {
     Train {
         round: usize,
         hands: Vec<Hand>,
+        /// Those that not all workers know yet.
+        leads: Leads,
     },
     Evaluate(Split),
     /// Each client's own validation data.
@@ -52,6 +55,7 @@ pub struct Federation<'a> {
     state: State,
     /// Only rank 0 has it.
     index: Index,
+    new_leads: Leads,
     are_workers_current: bool,
 }
 
@@ -69,7 +73,7 @@ impl<'a> Federation<'a> {
         for name in method.algorithm.shared() {
             drop(state.update(name, 0.0, Tensor::shallow_clone));
         }
-        Self { world, population, method, worker, state, index, are_workers_current: false }
+        Self { world, population, method, worker, new_leads: state.leads(), state, index, are_workers_current: false }
     }
 
     pub fn state(&self) -> &State {
@@ -84,9 +88,12 @@ impl<'a> Federation<'a> {
         };
         let mut hands = deal(cohort.members.iter().map(assign).collect(), self.workers());
         hands.iter_mut().for_each(|hand| hand.sort_by_key(|(member, _)| member.client));
-        self.announce(Order::Train { round, hands: hands.clone() })?;
-        let (mut reports, inbox) = self.train_hands(round, &hands)?;
+        let leads = std::mem::take(&mut self.new_leads);
+        self.announce(Order::Train { round, hands: hands.clone(), leads: leads.clone() })?;
+        let (mut reports, inbox) = self.train_hands(round, &hands, &leads)?;
         reports.sort_by_key(|report| report.client);
+        self.new_leads = reports.iter().flat_map(|report| report.leads.clone()).collect();
+        self.state.note_leads(&self.new_leads, self.population.examples.len());
 
         let discarded = self
             .conclude(&cohort, &reports, inbox)
@@ -129,7 +136,7 @@ impl<'a> Federation<'a> {
         loop {
             match self.world.share(|| unreachable!("only rank 0 gives orders"))? {
                 Order::Receive => self.receive(),
-                Order::Train { round, hands } => drop(self.train_hands(round, &hands)?),
+                Order::Train { round, hands, leads } => drop(self.train_hands(round, &hands, &leads)?),
                 Order::Evaluate(split) => drop(self.score_split(split)?),
                 Order::EvaluateClients => drop(self.score_clients()?),
                 Order::Finish => return Ok(()),
@@ -182,7 +189,7 @@ impl<'a> Federation<'a> {
     }
 
     /// Gives rank 0 all reports, and an inbox with all uplinks. Gathered ones are in the order of their clients.
-    fn train_hands(&self, round: usize, hands: &[Hand]) -> Result<(Vec<Report>, Inbox)> {
+    fn train_hands(&self, round: usize, hands: &[Hand], leads: &Leads) -> Result<(Vec<Report>, Inbox)> {
         let (world, values) = (self.world, &self.state.values);
         let mut clients: Vec<(usize, usize)> = hands
             .iter()
@@ -195,7 +202,7 @@ impl<'a> Federation<'a> {
         let additions = self.method.algorithm.shared().iter().map(|&name| (name, values.zeros_like())).collect();
         let inbox = Inbox { uplinks: if self.method.gathers() { rows() } else { values.zeros_like() }, additions };
 
-        let train = |worker: &Worker| worker.train(round, &hands[self.own_place()], &self.state, &inbox);
+        let train = |worker: &Worker| worker.train(round, &hands[self.own_place()], leads, &self.state, &inbox);
         let reports = world.collect(self.worker.as_ref().map(train).transpose()?.unwrap_or_default())?;
         if world.size() > 1 {
             for (&(_, rank), row) in clients.iter().zip(0..).filter(|_| self.method.gathers()) {
@@ -224,7 +231,7 @@ impl<'a> Federation<'a> {
     /// Gives rank 0 a tally for each set of examples that a worker takes.
     fn score(&self, sets: impl FnOnce(&Worker<'a>) -> Vec<Vec<&'a Example>>) -> Result<Vec<Tally>> {
         let tallies = self.worker.as_ref().map(|worker| worker.evaluate(&sets(worker), &self.state.values));
-        Ok(self.world.collect(tallies.unwrap_or_default())?.concat())
+        Ok(self.world.collect(tallies.transpose()?.unwrap_or_default())?.concat())
     }
 
     fn own_part<'i, T>(&self, items: &'i [T]) -> impl Iterator<Item = &'i T> {

@@ -4,24 +4,26 @@ use std::collections::BTreeMap;
 
 use tch::{Device, Tensor};
 
-/// Every tensor is a flat buffer. Rank 0 replaces them and never changes one in place, since a checkpoint may be
-/// reading it.
+/// Rank 0 replaces these tensors and never changes one in place, since a checkpoint may be reading it.
 pub struct State {
     /// The model's trainable values.
     pub values: Tensor,
-    /// The server optimizer's and the algorithm's. One that is absent has its initial value.
+    /// The server optimizer's and the algorithm's, each like the values. One that is absent has its initial value.
     pub buffers: BTreeMap<String, Tensor>,
+    /// Any other numbers that outlive a round, in host memory.
+    pub notes: BTreeMap<String, Tensor>,
 }
 
 impl State {
     pub fn new(values: Tensor) -> Self {
-        Self { values, buffers: BTreeMap::new() }
+        Self { values, buffers: BTreeMap::new(), notes: BTreeMap::new() }
     }
 
     /// It shares memory with this one, if that is on the device already.
     pub fn to(&self, device: Device) -> Self {
         let buffers = self.buffers.iter().map(|(name, buffer)| (name.clone(), buffer.to(device))).collect();
-        Self { values: self.values.to(device), buffers }
+        let notes = self.notes.iter().map(|(name, note)| (name.clone(), note.shallow_clone())).collect();
+        Self { values: self.values.to(device), buffers, notes }
     }
 
     /// Replaces a buffer with what `next` makes of it, and gives that.

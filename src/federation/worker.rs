@@ -7,16 +7,14 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
+use super::leads::Leads;
 use super::stages::attacks::Reach;
 use super::{Group, Held, Member, Memory, Method, Population, State, Store, Trained, batches};
 use crate::compute::{Frozen, Plain};
-use crate::task::{Example, Learner, Pick, Tally};
+use crate::task::{Evaluator, Example, Learner, Pick, Reference, Tally};
 
 /// On a CPU a group only saves the overhead of calls, and only while it stays in cache.
 const GROUP_BYTES_ON_CPU: usize = 16 << 20;
-/// The activations of one stage of an evaluation batch.
-const EVALUATION_BYTES_ON_CPU: usize = 32 << 20;
-
 /// A score comes with three temporaries of its size, and all four may take half of the memory that groups leave.
 const BYTES_FOR_EACH_SCORE: usize = 8 * size_of::<f32>();
 const MOST_SCORES_ON_GPU: usize = 1 << 28;
@@ -27,6 +25,7 @@ pub struct Report {
     pub client: usize,
     pub tally: Tally,
     pub held: Held,
+    pub leads: Leads,
 }
 
 /// Where a round's uplinks go.
@@ -44,22 +43,30 @@ pub struct Worker<'a> {
     population: Population<'a>,
     method: &'a Method,
     group_size: usize,
-    evaluation_values: usize,
+    evaluator: Evaluator,
+    reference: Option<Reference>,
+}
+
+/// What a worker may take.
+pub struct Room {
+    pub group_size: Option<NonZeroUsize>,
+    /// This rank's share of the total memory of each of its GPUs. Free memory would make runs unrepeatable.
+    pub gpu_memory: Option<usize>,
 }
 
 impl<'a> Worker<'a> {
-    /// `gpu_memory` is this rank's share of the device's total. Free memory would make runs unrepeatable.
     pub fn new(
         mut learner: Learner<'a>,
+        frozen: Frozen,
         population: Population<'a>,
         method: &'a Method,
         store: Store,
-        group_size: Option<NonZeroUsize>,
-        gpu_memory: Option<usize>,
+        Room { group_size, gpu_memory }: Room,
     ) -> Result<Self> {
-        let (model, memory) = (learner.model, Memory::estimate(learner.model, learner.dataset, &population, method));
+        let (model, memory) =
+            (learner.model, Memory::estimate(learner.model, learner.trainer, learner.dataset, &population, method));
         // Half of what the weights leave is kept for the scores, for libtorch's scratch space and for error in the estimate.
-        let on_gpu = gpu_memory.map(|bytes| bytes.saturating_sub(memory.weights) / 2);
+        let on_gpu = gpu_memory.map(|bytes| bytes.saturating_sub(memory.weights / learner.spread.devices.len()) / 2);
         let fitting = on_gpu.unwrap_or(GROUP_BYTES_ON_CPU) / memory.per_client;
         // Some of libtorch's GPU kernels count a tensor's values in 32 bits.
         let fitting = fitting.min(i32::MAX as usize / model.layout.trainable_values() as usize);
@@ -67,11 +74,10 @@ impl<'a> Worker<'a> {
             learner.most_scores = (bytes / BYTES_FOR_EACH_SCORE).clamp(learner.most_scores, MOST_SCORES_ON_GPU);
         }
         Ok(Self {
-            frozen: model.frozen_weights(learner.device)?,
             group_size: group_size.map_or(fitting.max(1), usize::from),
-            evaluation_values: on_gpu.map_or(EVALUATION_BYTES_ON_CPU, |bytes| (bytes / 4).min(1 << 30))
-                / size_of::<f32>()
-                * model.body.len(),
+            evaluator: Evaluator::new(&learner, on_gpu)?,
+            reference: Reference::new(&learner, &frozen)?,
+            frozen,
             learner,
             population,
             method,
@@ -84,9 +90,11 @@ impl<'a> Worker<'a> {
         &self,
         round: usize,
         hand: &[(Member, Held)],
+        leads: &Leads,
         downlink: &State,
         inbox: &Inbox,
     ) -> Result<Vec<Report>> {
+        self.reference.iter().for_each(|reference| reference.learn(leads));
         // Clients of like size share a group, and within it they finish from the last to the first.
         let mut order: Vec<usize> = (0..hand.len()).collect();
         order.sort_by_key(|&place| Reverse(self.population.size(hand[place].0.client)));
@@ -102,7 +110,8 @@ impl<'a> Worker<'a> {
                     .map_or_else(|| self.population.examples_of(*client).collect(), Vec::from_iter);
                 batches::steps(self.population.settings, examples, self.population.seed, [round, *client], owner)
             };
-            let (population, steps) = (self.population, members.iter().enumerate().map(steps_of).collect());
+            let (population, mut steps) = (self.population, Vec::from_iter(members.iter().enumerate().map(steps_of)));
+            let mut leads = self.refer(steps.iter_mut().flatten().flatten());
             let mut group =
                 Group { population, round, worker: self, members, steps, downlink, additions: &inbox.additions };
             let Trained { mut changes, tallies } = self.method.train(&mut group)?;
@@ -114,32 +123,33 @@ impl<'a> Worker<'a> {
             } else {
                 changes.add_to(&inbox.uplinks, &Vec::from_iter(group.members.iter().map(|(member, _)| member.share)));
             }
-            reports.extend(
-                group.members.into_iter().zip(tallies).map(|((Member { client, .. }, held), tally)| Report {
-                    client,
-                    tally,
-                    held,
-                }),
-            );
+            reports.extend(group.members.into_iter().zip(tallies).map(|((Member { client, .. }, held), tally)| {
+                Report { client, tally, held, leads: std::mem::take(&mut leads) }
+            }));
         }
         Ok(reports)
     }
 
     /// Gives one tally for each set of examples.
-    pub(super) fn evaluate(&self, sets: &[Vec<&Example>], values: &Tensor) -> Vec<Tally> {
-        let model = self.learner.model;
-        let weights = Plain::new(&model.layout, &self.frozen, values);
+    pub(super) fn evaluate(&self, sets: &[Vec<&Example>], values: &Tensor) -> Result<Vec<Tally>> {
+        let (learner, mut tallies) = (&self.learner, vec![Tally::default(); sets.len()]);
         let of_set =
-            |(owner, set): (usize, &Vec<_>)| Vec::from_iter(set.iter().map(|&example| Pick { example, key: 0, owner }));
+            |(owner, set): (usize, &Vec<_>)| Vec::from_iter(set.iter().map(|&example| Pick::new(example, 0, owner)));
         let mut picks: Vec<Pick> = sets.iter().enumerate().flat_map(of_set).collect();
-        picks.sort_by_key(|pick| Reverse(pick.example.rows()));
-        let (mut rest, mut tallies) = (&picks[..], vec![Tally::default(); sets.len()]);
-        while let Some(longest) = rest.first() {
-            let count = (self.evaluation_values / model.footprint.of(longest.example.rows())).clamp(1, rest.len());
-            let batch = rest.split_off(..count).unwrap_or_default().to_vec();
-            self.learner.tally(&[self.learner.evaluate(vec![batch], &weights)], &mut tallies);
-        }
-        tallies
+        self.refer(picks.iter_mut());
+        let weights = Plain::new(&learner.model.layout, &self.frozen, values);
+        self.evaluator.assess(learner, &picks, &weights, |pick, verdict| {
+            learner.count(pick.example, &verdict, &mut tallies[pick.owner])
+        })?;
+        Ok(tallies)
+    }
+
+    /// Gives pairs their first leads, and says which of those are new.
+    fn refer<'p, 'e: 'p>(&self, picks: impl Iterator<Item = &'p mut Pick<'e>>) -> Leads {
+        self.reference
+            .as_ref()
+            .map(|reference| reference.fill(&self.learner, &self.evaluator, picks.collect()))
+            .unwrap_or_default()
     }
 
     fn mislabelled(&self, member: &Member) -> Option<Vec<Example>> {

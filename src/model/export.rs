@@ -1,108 +1,109 @@
 //! Writing a trained model as a folder that transformers or peft opens.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 use tch::{Kind, Tensor};
 
-use super::adapter::{self, Adapter, Lora};
+use super::adapter::peft;
 use super::pretrained::{CONFIG, Pretrained, read_json};
-use super::{Head, ImageFormat, Model, ModelSettings, stored, tokenizer};
-use crate::compute::{Param, write_tensors};
+use super::{Head, Model, stored, tokenizer};
+use crate::compute::{Param, Precision, write_tensors};
 
-/// What the folder must say besides the weights.
-pub struct Description {
-    pub settings: ModelSettings,
-    pub pretrained: Option<Pretrained>,
-    pub head: Head,
-    pub images: Option<ImageFormat>,
-    pub held_still: Vec<Param>,
-    pub new_modules: BTreeSet<String>,
-    pub has_transposed_lora: bool,
-}
+/// Weights go in files of about this size, of which one at a time is in memory.
+pub const SHARD_BYTES: usize = 2 << 30;
 
 impl Model {
     /// Makes `folder`, with the model whose trainable values are `flat`.
     pub fn export(&self, flat: &Tensor, folder: &Path) -> Result<()> {
-        let description = &self.description;
-        fs::create_dir_all(folder)?;
-        write_json(&folder.join(CONFIG), &description.config())?;
-        if let Some(pretrained) = &description.pretrained {
-            description.copy_tokenizer(pretrained, folder)?;
-        }
+        self.describe(folder, Precision::Fp32, false)?;
         let mut tensors = self.layout.named(flat);
-        for &param in &description.held_still {
+        for &param in &self.built.held_still {
             tensors.push((self.layout.spec(param).name.clone(), self.first_value(param)?.to_kind(Kind::Float)));
         }
-        match &description.settings.adapter {
-            None => write_tensors(tensors, &folder.join(stored::SINGLE)),
-            Some(Adapter::Lora(lora)) => {
-                write_json(&folder.join(adapter::CONFIG), &description.peft_config(lora))?;
-                tensors.iter_mut().for_each(|(name, _)| name.insert_str(0, "base_model.model."));
-                write_tensors(tensors, &folder.join("adapter_model.safetensors"))
-            }
-        }
+        let Some(adapter) = &self.settings.adapter else {
+            return write_shards(tensors.into_iter().map(Ok), folder, SHARD_BYTES);
+        };
+        let base = self.settings.base.as_ref().unwrap_or(&self.settings.name);
+        write_json(&folder.join(peft::CONFIG), &adapter.saved_config(&self.built, base, self.task_names().1))?;
+        write_tensors(adapter.saved_tensors(tensors), &folder.join(peft::WEIGHTS))
     }
-}
 
-impl Description {
+    /// Makes `folder`, with a whole model that does what this one does at its start with its adapter.
+    pub fn export_merged(&self, folder: &Path, precision: Precision, shard_bytes: usize) -> Result<()> {
+        ensure!(!self.built.adapted.is_empty(), "a prefix or a prompt changes no weight, so there is nothing to merge");
+        let value = |param: Param| Ok(self.first_value(param)?.to_kind(Kind::Float));
+        // An adapter on either end of a tied pair makes the two differ.
+        let tied =
+            self.built.tied.as_ref().filter(|(_, table)| self.built.adapted.iter().any(|layer| layer.weight == *table));
+        self.describe(folder, precision, tied.is_some())?;
+        let plain = self
+            .layout
+            .iter()
+            .filter(|(param, _)| !self.built.additions.contains(param))
+            .map(|(param, spec)| (spec.name.clone(), param));
+        let tensors =
+            plain.chain(tied.map(|(layer, table)| (format!("{layer}.weight"), *table))).map(|(name, param)| {
+                let layer = self
+                    .built
+                    .adapted
+                    .iter()
+                    .find(|layer| name.rsplit_once('.').is_some_and(|(own, _)| own == layer.name));
+                let merged = layer.map_or_else(|| value(param), |layer| layer.merged(param, value))?;
+                Ok((name, merged.to_kind(precision.kind())))
+            });
+        write_shards(tensors, folder, shard_bytes)
+    }
+
     /// The endings of transformers' class name and peft's task type.
     fn task_names(&self) -> (&'static str, &'static str) {
-        match self.head {
+        match self.head_kind {
             Head::Example(_) => ("ForSequenceClassification", "SEQ_CLS"),
             Head::Token(_) => ("ForTokenClassification", "TOKEN_CLS"),
-            Head::NextToken => ("ForCausalLM", "CAUSAL_LM"),
+            Head::NextToken | Head::Words { .. } => ("ForCausalLM", "CAUSAL_LM"),
         }
     }
 
-    fn config(&self) -> Value {
+    /// Makes the folder, with all but the weights.
+    fn describe(&self, folder: &Path, precision: Precision, unties: bool) -> Result<()> {
+        fs::create_dir_all(folder)?;
         let mut config = match &self.pretrained {
-            None => json!({ "model_type": self.settings.name, "images": self.images }),
-            Some(Pretrained { config, architecture, .. }) => {
+            None => json!({ "model_type": self.built_in, "images": self.images }),
+            Some(pretrained @ Pretrained { config, architecture, .. }) => {
+                self.copy_tokenizer(pretrained, folder)?;
                 let mut config = config.clone();
                 for stale in ["torch_dtype", "problem_type", "num_labels", "_num_labels", "id2label", "label2id"] {
                     config.shift_remove(stale);
                 }
                 let class = format!("{}{}", architecture.class, self.task_names().0)
                     .replace("GPT2ForCausalLM", "GPT2LMHeadModel");
-                config.extend([("architectures".into(), json!([class])), ("dtype".into(), "float32".into())]);
+                let dtype = match precision {
+                    Precision::Fp32 => "float32",
+                    Precision::Bf16 => "bfloat16",
+                    Precision::Fp16 => "float16",
+                };
+                config.extend([("architectures".into(), json!([class])), ("dtype".into(), dtype.into())]);
+                config.extend(unties.then(|| ("tie_word_embeddings".into(), false.into())));
                 Value::Object(config)
             }
         };
-        let classes = self.head.classes().iter().enumerate();
+        let classes = self.head_kind.classes().iter().enumerate();
         if classes.len() > 0 {
             config["id2label"] = classes.clone().map(|(id, name)| (id.to_string(), json!(name))).collect();
             config["label2id"] = classes.map(|(id, name)| (name.clone(), json!(id))).collect();
         }
-        config
-    }
-
-    fn peft_config(&self, lora: &Lora) -> Value {
-        json!({
-            "peft_type": "LORA",
-            "task_type": self.task_names().1,
-            "base_model_name_or_path": self.settings.name,
-            "inference_mode": true,
-            "r": lora.rank,
-            "lora_alpha": lora.alpha,
-            "lora_dropout": 0.0,
-            "bias": "none",
-            "target_modules": lora.targets,
-            "fan_in_fan_out": self.has_transposed_lora,
-            "modules_to_save": (!self.new_modules.is_empty()).then_some(&self.new_modules),
-        })
+        write_json(&folder.join(CONFIG), &config)
     }
 
     fn copy_tokenizer(&self, pretrained: &Pretrained, folder: &Path) -> Result<()> {
-        for name in tokenizer::FILES.iter().filter(|name| pretrained.folder.join(name).exists()) {
+        let from = pretrained.tokenizer_folder();
+        for name in tokenizer::FILES.iter().filter(|name| from.join(name).exists()) {
             // `fs::copy` would carry over the cache's permissions.
-            fs::write(folder.join(name), fs::read(pretrained.folder.join(name))?)
-                .with_context(|| format!("cannot write {name}"))?;
+            fs::write(folder.join(name), fs::read(from.join(name))?).with_context(|| format!("cannot write {name}"))?;
         }
-        if matches!(self.head, Head::Token(_)) {
+        if matches!(self.head_kind, Head::Token(_)) {
             // Training gave a byte-level tokenizer a space before each word, so transformers must too.
             let path = folder.join(tokenizer::SETTINGS);
             let mut settings: Map<String, Value> = if path.exists() { read_json(&path)? } else { Map::new() };
@@ -111,6 +112,30 @@ impl Description {
         }
         Ok(())
     }
+}
+
+fn write_shards(
+    tensors: impl Iterator<Item = Result<(String, Tensor)>>,
+    folder: &Path,
+    most_bytes: usize,
+) -> Result<()> {
+    let (mut tensors, mut files, mut total) = (tensors.peekable(), Map::new(), 0);
+    for number in 1.. {
+        let (mut shard, full) = (Vec::new(), total + most_bytes);
+        while let Some((name, tensor)) = tensors.next_if(|_| total < full).transpose()? {
+            total += tensor.numel() * tensor.kind().elt_size_in_bytes();
+            shard.push((name, tensor));
+        }
+        if number == 1 && tensors.peek().is_none() {
+            return write_tensors(shard, &folder.join(stored::SINGLE));
+        } else if shard.is_empty() {
+            break;
+        }
+        let file = format!("model-{number:05}.safetensors");
+        files.extend(shard.iter().map(|(name, _)| (name.clone(), json!(file))));
+        write_tensors(shard, &folder.join(file))?;
+    }
+    write_json(&folder.join(stored::INDEX), &json!({"metadata": {"total_size": total}, "weight_map": files}))
 }
 
 fn write_json(path: &Path, value: &Value) -> Result<()> {

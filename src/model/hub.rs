@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use hf_hub::repository::RepoTypeModel;
 use hf_hub::{HFClientSync, HFError, HFRepositorySync};
 
+use super::adapter::peft;
 use super::architectures::BUILT_IN;
 use super::pretrained::{CONFIG, Pretrained};
 use super::{stored, tokenizer};
@@ -20,22 +21,34 @@ pub fn fetch(id: &str) -> Result<PathBuf> {
     );
     let mut repository = Repository { client: HFClientSync::new()?.model(owner, name), revision: None };
 
-    let config = repository.file(CONFIG)?.context("the hub's model has no config.json")?;
+    let config = match repository.file(CONFIG)? {
+        None => repository.file(peft::CONFIG)?,
+        found => found,
+    };
+    let config = config.ok_or_else(|| match is_offline() {
+        true => {
+            anyhow!("it is not in the hub's cache, and HF_HUB_OFFLINE is set; fetch it first where there is a network")
+        }
+        false => unknown_model(),
+    })?;
     let folder = config.parent().context("the hub's cache has no folder for the model")?.to_owned();
-    // A model that we cannot run is refused before its weights are downloaded.
-    Pretrained::open(&folder)?;
+    let is_adapter = || folder.join(peft::CONFIG).exists();
+    if !is_adapter() {
+        // A model that we cannot run is refused before its weights are downloaded.
+        Pretrained::open(&folder)?;
+    }
     repository.revision = folder.file_name().map(|commit| commit.to_string_lossy().into_owned());
     for file in tokenizer::FILES {
         repository.file(file)?;
     }
-    if !folder.join(stored::INDEX).exists() && repository.file(stored::SINGLE)?.is_some() {
+    if !is_adapter() && !folder.join(stored::INDEX).exists() && repository.file(stored::SINGLE)?.is_some() {
         return Ok(folder);
     }
-    if repository.file(stored::INDEX)?.is_some() {
-        for shard in stored::file_names(&folder)? {
-            repository.file(&shard)?;
-        }
-    }
+    let files = match !is_adapter() && repository.file(stored::INDEX)?.is_some() {
+        true => stored::file_names(&folder)?,
+        false => [peft::CONFIG, peft::WEIGHTS].map(String::from).into(),
+    };
+    files.iter().try_for_each(|file| repository.file(file).map(drop))?;
     Ok(folder)
 }
 
@@ -59,17 +72,12 @@ impl Repository {
                 }
                 get(false)
             }
-            Err(HFError::LocalEntryNotFound { .. }) if name == CONFIG => {
-                bail!(
-                    "it is not in the hub's cache, and HF_HUB_OFFLINE is set; fetch it first where there is a network"
-                )
-            }
             Err(HFError::LocalEntryNotFound { .. }) => return Ok(None),
             cached => cached,
         };
         match found {
             Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. }) if name != CONFIG => Ok(None),
+            Err(HFError::EntryNotFound { .. }) => Ok(None),
             Err(error) => Err(explain(error)),
         }
     }
@@ -80,17 +88,18 @@ fn is_offline() -> bool {
     std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_uppercase()))
 }
 
-fn explain(error: HFError) -> anyhow::Error {
+fn unknown_model() -> anyhow::Error {
     let built_in = BUILT_IN.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+    anyhow!(
+        "it is not a folder or a built-in model ({built_in}), and the hub has no such model or withholds it; \
+         if it is gated or private, accept its terms on huggingface.co, then set HF_TOKEN or run `hf auth login`"
+    )
+}
+
+fn explain(error: HFError) -> anyhow::Error {
     match error {
         // The hub answers alike for a model that is missing and one that is private or gated.
-        HFError::EntryNotFound { .. }
-        | HFError::RepoNotFound { .. }
-        | HFError::AuthRequired { .. }
-        | HFError::Forbidden { .. } => anyhow!(
-            "it is not a folder or a built-in model ({built_in}), and the hub has no such model or withholds it; \
-             if it is gated or private, accept its terms on huggingface.co, then set HF_TOKEN or run `hf auth login`"
-        ),
+        HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => unknown_model(),
         HFError::LocalEntryNotFound { .. } | HFError::Request { .. } => anyhow!(
             "the hub cannot be reached ({error}); fetch the model first where there is a network, and set HF_HUB_OFFLINE=1"
         ),

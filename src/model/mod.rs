@@ -6,33 +6,48 @@
 mod adapter;
 mod architectures;
 mod builder;
+mod chat;
 mod export;
+mod frozen;
+mod generation;
 mod hub;
 mod layers;
+mod origin;
 mod packing;
 mod pass;
 mod pretrained;
 mod settings;
+mod source;
+mod spread;
 mod stored;
 mod tokenizer;
+mod trace;
 
-use anyhow::{Result, ensure};
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
-pub use adapter::{Adapter, Lora};
-pub use packing::{Geometry, Packing, Sequence};
-pub use pass::{Pass, Stage};
-pub use pretrained::Pretrained;
-pub use settings::{ModelSettings, Source};
-pub use tokenizer::Tokenizer;
-
-use self::builder::{Builder, Origin};
+pub use self::adapter::{Adapter, Ia3, Lora, Virtual};
+pub use self::architectures::NO_DECODER;
+use self::builder::{Builder, Built};
+pub use self::chat::ChatTemplate;
+pub use self::export::SHARD_BYTES;
+pub use self::generation::{Continuation, GenerationSettings, Generator, Prompt};
+pub use self::packing::{Geometry, Packing, Sequence};
 use self::pass::Stages;
+pub use self::pass::{Pass, Stage};
+pub use self::pretrained::Pretrained;
+pub use self::settings::ModelSettings;
+pub use self::source::{Source, Start};
+pub use self::spread::Spread;
 use self::stored::Stored;
+pub use self::tokenizer::Tokenizer;
+pub use self::trace::Trace;
 #[cfg(doc)]
 use crate::compute::Weights;
-use crate::compute::{Frozen, Layout, Param, Seed};
+use crate::compute::{Layout, Param, Precision, Seed};
 
 /// What a model outputs.
 #[derive(Clone, Debug)]
@@ -43,12 +58,14 @@ pub enum Head {
     Token(Vec<String>),
     /// Scores of the vocabulary for the token that follows.
     NextToken,
+    /// Those of some tokens alone, one for each of the named classes.
+    Words { classes: Vec<String>, tokens: Vec<u32> },
 }
 
 impl Head {
     pub fn classes(&self) -> &[String] {
         match self {
-            Self::Example(classes) | Self::Token(classes) => classes,
+            Self::Example(classes) | Self::Token(classes) | Self::Words { classes, .. } => classes,
             Self::NextToken => &[],
         }
     }
@@ -89,18 +106,25 @@ pub struct Model {
     pub layout: Layout,
     /// From the input to features at the positions that the loss reads.
     pub body: Stages,
+    /// The stages of the body that are a transformer's blocks.
+    pub blocks: Range<usize>,
     /// From those features to scores. Rows do not interact here, so they can be taken in pieces.
     pub head: Stages,
     /// The number of scores for each position.
     pub outputs: usize,
+    pub precision: Precision,
     pub footprint: Footprint,
-    pub has_dropout: bool,
     /// Present for a model of text.
     pub geometry: Option<Geometry>,
-    origins: Vec<Origin>,
+    pub seed: Seed,
+    settings: ModelSettings,
+    built: Built,
     stored: Stored,
-    seed: Seed,
-    description: export::Description,
+    /// One of these two is present.
+    pretrained: Option<Pretrained>,
+    built_in: Option<String>,
+    head_kind: Head,
+    images: Option<ImageFormat>,
 }
 
 impl Model {
@@ -112,44 +136,42 @@ impl Model {
         images: Option<&ImageFormat>,
         seed: Seed,
     ) -> Result<Self> {
-        let pretrained = source.pretrained()?;
-        let stored = pretrained.as_ref().map_or_else(|| Ok(Stored::default()), |model| Stored::open(&model.folder))?;
-        let keeps_head = pretrained.as_ref().is_some_and(|model| model.classes() == head.classes());
-        let mut builder = Builder::new(settings, &stored, keeps_head);
-        let network = match (&pretrained, images) {
+        let (Start { pretrained, classes, .. }, stored) = (source.start(settings)?, source.stored()?);
+        let mut builder = Builder::new(settings, &stored, classes == head.classes());
+        let network = match (&pretrained, source.built_in().zip(images)) {
             (Some(model), _) => model.blueprint.build(&mut builder, &head)?,
-            (None, Some(images)) => {
-                architectures::built_in(&settings.name, &mut builder, images.shape, head.classes().len())?
+            (None, Some((name, images))) => {
+                architectures::built_in(name, &mut builder, images.shape, head.classes().len())?
             }
             (None, None) => anyhow::bail!("`model.name`: {} reads images, and this task gives text", settings.name),
         };
         let built = builder.finish()?;
-        let geometry = pretrained.as_ref().map(|model| model.blueprint.geometry());
+        let geometry = pretrained
+            .as_ref()
+            .map(Pretrained::geometry)
+            .map(|geometry| Geometry { reads_first: !geometry.causal && matches!(head, Head::Example(_)), ..geometry });
         let outputs = match (&head, &geometry) {
             (Head::NextToken, Some(geometry)) => geometry.vocabulary,
             _ => head.classes().len(),
         };
         ensure!(outputs > 0, "the model has nothing to predict");
         Ok(Self {
-            layout: built.layout,
+            layout: built.layout.clone(),
             body: network.body,
+            blocks: 1..1 + built.blocks.len(),
             head: network.head,
             outputs,
+            precision: settings.precision,
             footprint: built.footprint,
-            has_dropout: built.has_dropout,
             geometry,
-            origins: built.origins,
-            stored,
             seed,
-            description: export::Description {
-                settings: settings.clone(),
-                pretrained,
-                head,
-                images: images.cloned(),
-                held_still: built.held_still,
-                new_modules: built.new_modules,
-                has_transposed_lora: built.has_transposed_lora,
-            },
+            settings: settings.clone(),
+            built,
+            stored,
+            pretrained,
+            built_in: source.built_in().map(String::from),
+            head_kind: head,
+            images: images.cloned(),
         })
     }
 
@@ -164,14 +186,47 @@ impl Model {
         Ok(flat)
     }
 
-    pub fn frozen_weights(&self, device: Device) -> Result<Frozen> {
-        let load = |param| Ok(self.first_value(param)?.to(device).to_kind(Kind::Float));
-        let weights = self.layout.iter().map(|(param, spec)| (!spec.trainable).then(|| load(param)).transpose());
-        weights.collect::<Result<_>>().map(Frozen)
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::load(self.pretrained.as_ref().context("the model reads no text")?)
+    }
+
+    pub fn has_dropout(&self) -> bool {
+        self.built.has_dropout
+    }
+
+    /// Whether a training pass keeps only each stage's input.
+    pub fn forgets_activations(&self) -> bool {
+        self.settings.checkpointing
+    }
+
+    /// Whether a language model's head has anything that trains.
+    pub fn trains_output(&self) -> bool {
+        self.built.trains_output
+    }
+
+    /// The tokens whose rows of the token table the head reads.
+    pub fn words(&self) -> &[u32] {
+        if let Head::Words { tokens, .. } = &self.head_kind { tokens } else { &[] }
+    }
+
+    /// The bytes that a training pass keeps of one sequence of this many tokens, or of one image.
+    pub fn activation_bytes(&self, rows: usize) -> usize {
+        let (all, stages) =
+            (self.footprint.of(rows) * self.precision.kind().elt_size_in_bytes(), self.blocks.len().max(1));
+        // A block's input is about a twentieth of what it keeps, and its backward pass needs as much again.
+        if self.forgets_activations() { all.min(2 * all / stages + all / 20) } else { all }
+    }
+
+    fn cache_bytes_a_token(&self) -> usize {
+        2 * self.blocks.len() * self.built.key_width as usize * self.precision.kind().elt_size_in_bytes()
+    }
+
+    fn block_of(&self, param: Param) -> Option<usize> {
+        self.built.blocks.iter().position(|block| block.contains(&param.index()))
     }
 
     /// In the precision that it is stored in.
     fn first_value(&self, param: Param) -> Result<Tensor> {
-        self.origins[param.index()].value(param, self.layout.spec(param), &self.stored, self.seed)
+        self.built.origins[param.index()].value(param, self.layout.spec(param), &self.stored, self.seed)
     }
 }

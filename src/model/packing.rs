@@ -14,6 +14,10 @@ pub struct Sequence {
     pub second_segment: Option<u32>,
     /// The positions whose outputs the loss reads, ascending.
     pub read: Vec<u32>,
+    /// For a causal model: how many tokens come before `tokens`. They are the first of the last sequence that borrows
+    /// none, and are computed once for both.
+    #[serde(default)]
+    pub borrowed: u32,
 }
 
 /// What a model of text takes, and how its tokens see each other.
@@ -27,6 +31,24 @@ pub struct Geometry {
     /// How many tokens, itself included, a causal token sees.
     pub(super) window: Option<usize>,
     pub(super) rotary: Option<Rotary>,
+    /// The positions before each sequence that prefix tuning has keys for.
+    pub(super) prefix: usize,
+    /// The tokens that prompt tuning puts before each sequence.
+    pub(super) prompt: usize,
+    /// Whether what is read is the very first position, a prompt's too.
+    pub(super) reads_first: bool,
+}
+
+impl Geometry {
+    /// The rows of activations that a sequence takes.
+    pub fn rows(&self, sequence: &Sequence) -> usize {
+        sequence.tokens.len() + if sequence.borrowed == 0 { self.prompt } else { 0 }
+    }
+
+    /// The position of a text's first token.
+    pub(super) fn first_position(&self) -> usize {
+        self.prefix + self.prompt
+    }
 }
 
 /// Which tokens attention computes outputs for.
@@ -40,53 +62,85 @@ pub struct Packing {
     pub tokens: Tensor,
     pub(super) positions: Tensor,
     pub(super) segments: Tensor,
+    pub(super) prompt: usize,
+    /// For each sequence, the rows that it sees among the flattened keys. A client's keys start with the prefix's.
+    pub(super) keys: Vec<Vec<u32>>,
     /// For each of `[clients, read positions]`, flattened: its row among the flattened tokens.
     read: Tensor,
-    plans: [Plan; 2],
+    plans: Option<[Plan; 2]>,
     angles: Option<[Angles; 2]>,
 }
 
 impl Packing {
     pub fn new(clients: &[Vec<&Sequence>], geometry: &Geometry, device: Device) -> Self {
-        let most = |count: fn(&Sequence) -> usize| {
+        let most = |count: &dyn Fn(&Sequence) -> usize| {
             clients.iter().map(|sequences| sequences.iter().copied().map(count).sum()).max().unwrap_or(0)
         };
         let (width, read_width): (usize, usize) =
-            (most(|sequence| sequence.tokens.len()), most(|sequence| sequence.read.len()));
+            (most(&|sequence| geometry.rows(sequence)), most(&|sequence| sequence.read.len()));
         let [mut tokens, mut positions, mut segments] = [(); 3].map(|()| vec![0; clients.len() * width]);
         let mut read = vec![0; clients.len() * read_width];
-        let (mut all_spans, mut read_spans) = (Vec::new(), Vec::new());
+        let (mut all_spans, mut read_spans) = (Vec::<Span>::new(), Vec::new());
         for (client, sequences) in clients.iter().enumerate() {
-            let (mut start, mut read_start) = (client * width, client * read_width);
+            let (mut start, mut read_start, mut lender) = (client * width, client * read_width, 0);
             // Filling reads the client's own first token, so that a diverged client cannot spoil another.
             read[read_start..][..read_width].fill(start as i64);
+            let key_row = |row: usize| (row + (client + 1) * geometry.prefix) as u32;
             for sequence in sequences {
-                let length = sequence.tokens.len();
-                for (position, &token) in sequence.tokens.iter().enumerate() {
-                    tokens[start + position] = i64::from(token);
-                    positions[start + position] = position as i64;
-                    segments[start + position] =
-                        i64::from(sequence.second_segment.is_some_and(|second| position as u32 >= second));
+                let mut keys: Vec<u32> = match sequence.borrowed as usize {
+                    0 => (key_row(client * width) - geometry.prefix as u32..key_row(client * width)).collect(),
+                    borrowed => all_spans[lender].keys[..geometry.first_position() + borrowed].to_vec(),
+                };
+                lender = if sequence.borrowed == 0 { all_spans.len() } else { lender };
+                let (first, length) = (keys.len(), geometry.rows(sequence));
+                let prompt = length - sequence.tokens.len();
+                keys.extend((start..start + length).map(key_row));
+                positions[start..][..length]
+                    .iter_mut()
+                    .zip(first as i64..)
+                    .for_each(|(slot, position)| *slot = position);
+                for (place, (&token, row)) in sequence.tokens.iter().zip(start + prompt..).enumerate() {
+                    tokens[row] = i64::from(token);
+                    segments[row] = i64::from(sequence.second_segment.is_some_and(|second| place as u32 >= second));
                 }
-                for (slot, &position) in read[read_start..].iter_mut().zip(&sequence.read) {
-                    *slot = start as i64 + i64::from(position);
-                }
-                let keys = start..start + length;
-                all_spans.push(Span {
-                    first_query: start,
-                    positions: (0..length as u32).collect(),
+                let own_read =
+                    sequence.read.iter().map(|&place| place as usize + if geometry.reads_first { 0 } else { prompt });
+                read[read_start..]
+                    .iter_mut()
+                    .zip(own_read.clone())
+                    .for_each(|(slot, place)| *slot = (start + place) as i64);
+                let among_keys = |place: usize| (first + place) as u32;
+                read_spans.push(Span {
+                    first_query: read_start,
+                    positions: own_read.map(among_keys).collect(),
                     keys: keys.clone(),
                 });
-                read_spans.push(Span { first_query: read_start, positions: sequence.read.clone(), keys });
+                all_spans.push(Span { first_query: start, positions: (0..length).map(among_keys).collect(), keys });
                 start += length;
                 read_start += sequence.read.len();
             }
         }
-        let [tokens, positions, segments] =
-            [tokens, positions, segments].map(|ids| upload(&ids, &[clients.len() as i64, -1], device));
+        let keys = all_spans.iter().map(|span| span.keys.clone()).collect();
         let plans = [(all_spans, width), (read_spans, read_width)]
             .map(|(spans, width)| Plan::new(spans, [clients.len(), width], geometry, device));
-        let mut packing = Self { tokens, positions, segments, read: upload(&read, &[-1], device), plans, angles: None };
+        Self {
+            keys,
+            plans: Some(plans),
+            ..Self::of_rows([tokens, positions, segments], &read, clients.len(), geometry, device)
+        }
+    }
+
+    /// One more token for each of some sequences, whose earlier keys a cache has.
+    pub(super) fn continuing(tokens: Vec<i64>, positions: Vec<i64>, geometry: &Geometry, device: Device) -> Self {
+        let (segments, read) = (vec![0; tokens.len()], Vec::from_iter(0..tokens.len() as i64));
+        Self::of_rows([tokens, positions, segments], &read, 1, geometry, device)
+    }
+
+    fn of_rows(ids: [Vec<i64>; 3], read: &[i64], clients: usize, geometry: &Geometry, device: Device) -> Self {
+        let [tokens, positions, segments] = ids.map(|ids| upload(&ids, &[clients as i64, -1], device));
+        let (read, prompt) = (upload(read, &[-1], device), geometry.prompt);
+        let mut packing =
+            Self { tokens, positions, segments, prompt, keys: Vec::new(), read, plans: None, angles: None };
         packing.angles = geometry.rotary.as_ref().map(|rotary| {
             let positions = packing.positions.unsqueeze(2);
             [rotary.angles(&positions), rotary.angles(&packing.read_rows(&positions))]
@@ -105,7 +159,7 @@ impl Packing {
     }
 
     pub(super) fn plan(&self, queries: Queries) -> &Plan {
-        &self.plans[queries as usize]
+        &self.plans.as_ref().expect("without a cache, sequences are whole")[queries as usize]
     }
 
     pub(super) fn angles(&self, queries: Queries) -> Option<&Angles> {

@@ -1,7 +1,8 @@
 //! One forward pass through a list of stages.
 
-use tch::Tensor;
+use tch::{Device, Tensor};
 
+use super::generation::Recall;
 use super::packing::{Packing, Queries};
 use crate::compute::{Dropout, Weights};
 
@@ -12,6 +13,9 @@ pub struct Pass<'a> {
     pub packing: Option<&'a Packing>,
     /// Each row's dropout key, `[clients, rows, 1]`. Without them, dropout is off.
     pub keys: Option<Tensor>,
+    /// Present while text is generated.
+    pub recall: Option<&'a Recall<'a>>,
+    pub device: Device,
 }
 
 impl Pass<'_> {

@@ -1,12 +1,12 @@
 //! A pretrained model's folder, and its `config.json`.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::adapter::peft;
 use super::architectures::{Architecture, Blueprint, PRETRAINED};
 use super::packing::Geometry;
 use crate::settings::read_text;
@@ -30,6 +30,10 @@ const FIXED_KEYS: &str = r#"{"add_cross_attention": false, "is_encoder_decoder":
 
 pub struct Pretrained {
     pub folder: PathBuf,
+    /// The folder of the adapter that the run starts from, if any.
+    pub(super) adapter: Option<PathBuf>,
+    /// The positions that an adapter takes before a text's own: a prefix's, and a prompt's.
+    pub(super) virtual_tokens: [usize; 2],
     pub(super) config: Map<String, Value>,
     pub(super) architecture: &'static Architecture,
     pub(super) blueprint: Box<dyn Blueprint>,
@@ -38,29 +42,25 @@ pub struct Pretrained {
 impl Pretrained {
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(CONFIG);
-        if folder.join(super::adapter::CONFIG).exists() {
-            bail!("{} holds an adapter, not a whole model; merge it into its base model first", folder.display());
+        if folder.join(peft::CONFIG).exists() {
+            bail!("{} holds an adapter, not a whole model; merge it first with `fedmpi export`", folder.display());
         }
         let config: Map<String, Value> = read_json(&path)?;
         let (architecture, blueprint) = interpret(config.clone()).with_context(|| path.display().to_string())?;
-        Ok(Self { folder: folder.to_owned(), config, architecture, blueprint })
+        Ok(Self { folder: folder.to_owned(), adapter: None, virtual_tokens: [0, 0], config, architecture, blueprint })
     }
 
     pub fn geometry(&self) -> Geometry {
-        self.blueprint.geometry()
+        let (plain, [prefix, prompt]) = (self.blueprint.geometry(), self.virtual_tokens);
+        Geometry { positions: plain.positions.saturating_sub(prefix + prompt), prefix, prompt, ..plain }
     }
 
-    /// The files that decide what the model computes.
-    pub fn files(&self) -> Result<Vec<PathBuf>> {
-        let weights = super::stored::file_names(&self.folder)?;
-        let names = [CONFIG].into_iter().chain(super::tokenizer::FILES).chain(weights.iter().map(String::as_str));
-        Ok(names.map(|name| self.folder.join(name)).filter(|path| path.exists()).collect())
-    }
-
-    /// The classes of the head that the model was saved with, in order.
-    pub fn classes(&self) -> Vec<String> {
-        let names = self.config.get("id2label").cloned().and_then(|names| serde_json::from_value(names).ok());
-        names.map(|names: BTreeMap<usize, String>| names.into_values().collect()).unwrap_or_default()
+    /// An adapter may come with its own.
+    pub(super) fn tokenizer_folder(&self) -> &Path {
+        self.adapter
+            .as_ref()
+            .filter(|folder| folder.join(super::tokenizer::DEFINITION).exists())
+            .unwrap_or(&self.folder)
     }
 }
 
@@ -75,7 +75,8 @@ fn interpret(mut config: Map<String, Value>) -> Result<(&'static Architecture, B
         None => key == pattern,
     };
     let inert = || INERT_KEYS.split_whitespace().chain(architecture.inert_keys.split_whitespace());
-    config.retain(|key, _| !inert().any(|pattern| matches(key, pattern)));
+    // Of the keys with an underscore, only this one of OPT is no bookkeeping.
+    config.retain(|key, _| key == "_remove_final_layer_norm" || !inert().any(|pattern| matches(key, pattern)));
     for fixed in [FIXED_KEYS, architecture.fixed_keys] {
         for (key, implemented) in serde_json::from_str::<Map<String, Value>>(fixed)? {
             if let Some(value) = config.shift_remove(&key).filter(|value| !value.is_null() && *value != implemented) {

@@ -1,46 +1,77 @@
 //! A pretrained model's tokenizer.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, anyhow, ensure};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tokenizers::{DecoderWrapper, EncodeInput, Encoding};
 
+use super::chat::ChatTemplate;
 use super::pretrained::{Pretrained, read_json};
+use crate::settings::read_text;
 
-const DEFINITION: &str = "tokenizer.json";
+pub(super) const DEFINITION: &str = "tokenizer.json";
 pub(super) const SETTINGS: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
+
 /// Fetched with a model, and copied beside a trained one.
-pub(super) const FILES: [&str; 4] = [DEFINITION, SETTINGS, SPECIAL_TOKENS, "chat_template.jinja"];
+pub(super) const FILES: [&str; 4] = [DEFINITION, SETTINGS, SPECIAL_TOKENS, CHAT_TEMPLATE];
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    end: Option<u32>,
+    /// The one that ends a document comes first.
+    ends: Vec<u32>,
+    special: HashSet<u32>,
+    chat_template: Option<String>,
+    /// Such as `eos_token`, for templates.
+    named_tokens: Map<String, Value>,
     unknown: Option<String>,
     vocabulary: usize,
 }
 
 impl Tokenizer {
     pub fn load(model: &Pretrained) -> Result<Self> {
-        let path = model.folder.join(DEFINITION);
+        let folder = model.tokenizer_folder();
+        let path = folder.join(DEFINITION);
         ensure!(
             path.exists(),
             "{} has no {DEFINITION}; load the tokenizer in transformers and call `save_pretrained` to write one",
-            model.folder.display()
+            folder.display()
         );
         let mut inner =
             tokenizers::Tokenizer::from_file(&path).map_err(|error| anyhow!("{}: {error}", path.display()))?;
         // Some files ask for padding or truncation, and both are ours to decide.
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
 
-        let paths = [SETTINGS, SPECIAL_TOKENS].map(|name| model.folder.join(name));
+        let paths = [SETTINGS, SPECIAL_TOKENS].map(|name| folder.join(name));
         let settings: Vec<Value> =
             paths.iter().filter(|path| path.exists()).map(|path| read_json(path)).collect::<Result<_>>()?;
         let named = |key: &str| settings.iter().find_map(|file| file[key].as_str().or(file[key]["content"].as_str()));
-        let configured = model.config.get("eos_token_id").and_then(|ids| ids.as_u64().or(ids[0].as_u64()));
-        let end = named("eos_token").and_then(|token| inner.token_to_id(token)).or(configured.map(|id| id as u32));
+        let (vocabulary, configured) =
+            (model.geometry().vocabulary, model.config.get("eos_token_id").unwrap_or_default());
+        let configured = configured.as_array().into_iter().flatten().chain([configured]).filter_map(Value::as_u64);
+        let mut ends = Vec::from_iter(named("eos_token").and_then(|token| inner.token_to_id(token)));
+        ends.extend(Vec::from_iter(configured.map(|id| id as u32).filter(|id| !ends.contains(id))));
+        ends.retain(|&id| (id as usize) < vocabulary);
+        let mut named_tokens: Map<String, Value> = ["bos_token", "pad_token", "unk_token"]
+            .into_iter()
+            .filter_map(|key| Some((key.to_owned(), named(key)?.into())))
+            .collect();
+        named_tokens.extend(ends.first().and_then(|&id| Some(("eos_token".to_owned(), inner.id_to_token(id)?.into()))));
+        // The settings may list several templates by name.
+        let listed = settings.iter().flat_map(|file| file["chat_template"].as_array()).flatten();
+        let listed = listed.filter(|entry| entry["name"] == "default").find_map(|entry| entry["template"].as_str());
+        let chat_template = match folder.join(CHAT_TEMPLATE) {
+            path if path.exists() => Some(read_text(&path)?),
+            _ => named("chat_template").or(listed).map(String::from),
+        };
         let unknown =
             named("unk_token").into_iter().chain(["[UNK]", "<unk>"]).find(|token| inner.token_to_id(token).is_some());
-        Ok(Self { end, unknown: unknown.map(String::from), vocabulary: model.geometry().vocabulary, inner })
+        let special =
+            inner.get_added_tokens_decoder().into_iter().filter_map(|(id, token)| token.special.then_some(id));
+        let special = special.chain(ends.clone()).collect();
+        Ok(Self { ends, special, chat_template, named_tokens, unknown: unknown.map(String::from), vocabulary, inner })
     }
 
     /// With byte offsets, and with the model's own start and separator tokens if `framed`.
@@ -76,7 +107,37 @@ impl Tokenizer {
 
     /// The token that ends a document or a response.
     pub fn end(&self) -> Result<u32> {
-        let end = self.end.filter(|&id| (id as usize) < self.vocabulary);
-        end.context("the model has no end token; set `eos_token_id` in its config.json")
+        self.ends.first().copied().context("the model has no end token; set `eos_token_id` in its config.json")
+    }
+
+    /// All that end what the model generates.
+    pub fn ends(&self) -> &[u32] {
+        &self.ends
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.special.contains(&id)
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.chat_template.is_some()
+    }
+
+    /// The template with this source, or else the model's own.
+    pub fn chat_template(&self, source: Option<&str>) -> Result<ChatTemplate> {
+        let source =
+            source.or(self.chat_template.as_deref()).context("the model has no chat template; use alpaca or vicuna")?;
+        ChatTemplate::new(source, self.named_tokens.clone())
+    }
+
+    /// The text that `tokens` add to `before`, without special tokens. Alone, they might lose their first space.
+    pub fn decode_after(&self, before: &[u32], tokens: &[u32]) -> Result<String> {
+        let decode = |parts: &[&[u32]]| {
+            let ids = Vec::from_iter(parts.concat().into_iter().filter(|&id| !self.is_special(id)));
+            self.inner.decode(&ids, false).map_err(|error| anyhow!("the tokenizer failed: {error}"))
+        };
+        let before = &before[before.len().saturating_sub(4)..];
+        let (start, whole) = (decode(&[before])?, decode(&[before, tokens])?);
+        whole.strip_prefix(&start).map_or_else(|| decode(&[tokens]), |added| Ok(added.to_owned()))
     }
 }

@@ -14,7 +14,7 @@ use tch::Tensor;
 
 use super::identity::{Identity, digest};
 use super::{durable, lock};
-use crate::compute::Layout;
+use crate::compute::{Layout, read_tensor, write_tensors};
 use crate::federation::{Index, State, Store};
 
 /// Raise this, and migrate in [`Manifest::read`], when a released manifest would no longer be read as it was meant.
@@ -31,6 +31,8 @@ pub struct Manifest {
     pub round: usize,
     /// The model's trainable values and the server's buffers, by name. Before the first round there are none to store.
     server: BTreeMap<String, Stored>,
+    #[serde(default)]
+    notes: BTreeMap<String, Stored>,
     /// Folders that should hold this round's model, and may not yet.
     pub unwritten_models: Vec<PathBuf>,
     #[serde(flatten)]
@@ -50,6 +52,7 @@ impl Manifest {
             format: FORMAT,
             round: 0,
             server: BTreeMap::new(),
+            notes: BTreeMap::new(),
             unwritten_models: Vec::new(),
             identity,
             clients: Index::new(),
@@ -80,7 +83,7 @@ impl Manifest {
         };
         ensure!(
             manifest.server.contains_key(VALUES) == (manifest.round > 0)
-                && manifest.server.iter().all(is_as_saved)
+                && manifest.server.iter().chain(&manifest.notes).all(is_as_saved)
                 && manifest.clients.values().flat_map(BTreeMap::keys).all(is_word),
             "its round and its files disagree"
         );
@@ -147,12 +150,13 @@ impl Checkpoints {
                     digest(std::slice::from_ref(&path), &path)? == stored.digest,
                     "its bytes are not those that were saved"
                 );
-                layout.read(&path)
+                if manifest.notes.contains_key(name) { read_tensor(&path, name) } else { layout.read(&path) }
             };
             checked().map(|tensor| (name.clone(), tensor)).map_err(|error| self.damaged(&stored.file, error))
         };
         let mut buffers: BTreeMap<String, Tensor> = manifest.server.iter().map(read).collect::<Result<_>>()?;
-        Ok(buffers.remove(VALUES).map(|values| State { values, buffers }))
+        let notes = manifest.notes.iter().map(read).collect::<Result<_>>()?;
+        Ok(buffers.remove(VALUES).map(|values| State { values, buffers, notes }))
     }
 
     /// Stores the state after `round`, and gives the manifest that follows `latest`, which is not yet committed.
@@ -164,14 +168,20 @@ impl Checkpoints {
         clients: &Index,
         layout: &Layout,
     ) -> Result<Manifest> {
-        let mut server = BTreeMap::new();
-        for (name, flat) in state.buffers.iter().map(|(name, flat)| (&**name, flat)).chain([(VALUES, &state.values)]) {
+        let store = |name: &str, write: &dyn Fn(&Path) -> Result<()>| {
             let file = server_file(name, round);
             let path = self.0.join(&file);
-            durable::replace(&path, |draft| layout.write(flat, draft))?;
-            server.insert(name.to_owned(), Stored { file, digest: digest(std::slice::from_ref(&path), &path)? });
-        }
-        Ok(Manifest { round, server, clients: clients.clone(), ..latest.clone() })
+            durable::replace(&path, write)?;
+            Ok((name.to_owned(), Stored { file, digest: digest(std::slice::from_ref(&path), &path)? }))
+        };
+        let flats = state.buffers.iter().map(|(name, flat)| (&**name, flat)).chain([(VALUES, &state.values)]);
+        let server =
+            flats.map(|(name, flat)| store(name, &|draft| layout.write(flat, draft))).collect::<Result<_>>()?;
+        let notes = state
+            .notes
+            .iter()
+            .map(|(name, note)| store(name, &|draft| write_tensors(vec![(name.clone(), note.shallow_clone())], draft)));
+        Ok(Manifest { round, server, notes: notes.collect::<Result<_>>()?, clients: clients.clone(), ..latest.clone() })
     }
 
     /// Makes `manifest` the latest, and removes what no checkpoint needs any more. `replaced` is the one that it follows,
@@ -197,7 +207,7 @@ impl Checkpoints {
     }
 
     fn files(&self, manifest: &Manifest) -> Vec<PathBuf> {
-        let server = manifest.server.values().map(|stored| self.0.join(&stored.file));
+        let server = manifest.server.values().chain(manifest.notes.values()).map(|stored| self.0.join(&stored.file));
         server.chain(self.client_store().files(&manifest.clients).map(|(_, path)| path)).collect()
     }
 

@@ -98,11 +98,12 @@ impl Experiment {
                 *path = anchored(key, path);
             }
         }
-        let as_folder = anchored("model.name", Path::new(&model.name));
-        if !model.is_built_in()
-            && (as_folder.is_dir() || model.name.starts_with(['.', '~']) || model.name.matches('/').count() > 1)
-        {
-            model.name = as_folder.to_string_lossy().into_owned();
+        let own = (!model.names_built_in()).then_some(("model.name", &mut model.name));
+        for (key, name) in own.into_iter().chain(model.base.as_mut().map(|base| ("model.base", base))) {
+            let as_folder = anchored(key, Path::new(name));
+            if as_folder.is_dir() || name.starts_with(['.', '~']) || name.matches('/').count() > 1 {
+                *name = as_folder.to_string_lossy().into_owned();
+            }
         }
         Ok(experiment)
     }
@@ -118,9 +119,7 @@ impl Experiment {
         if let Some(partition) = tree.get_mut("partition").and_then(Value::as_object_mut) {
             partition.entry("kind").or_insert("iid".into());
         }
-        let mut experiment: Self = settings::parse(tree)?;
-        experiment.client.resolve(&experiment.model)?;
-        Ok(experiment)
+        settings::parse(tree)
     }
 
     /// The settings that have a value, as a tree.
@@ -135,10 +134,9 @@ impl Experiment {
     }
 
     /// This fills in the defaults of the method's keys.
-    pub fn method(&mut self, kinds: &Kinds) -> Result<Method> {
-        let Self { algorithm, selection, server, aggregator, attack, privacy, compression, client, model, .. } = self;
-        let (attack, privacy, compression, starts_at_random) =
-            (attack.as_mut(), *privacy, *compression, model.is_built_in());
+    pub fn method(&mut self, kinds: &Kinds, starts_at_random: bool) -> Result<Method> {
+        let Self { algorithm, selection, server, aggregator, attack, privacy, compression, client, .. } = self;
+        let (attack, privacy, compression) = (attack.as_mut(), *privacy, *compression);
         Method::new(
             MethodSettings {
                 algorithm,
@@ -204,7 +202,9 @@ mod tests {
     fn parse(more: &str, sets: &[&str]) -> Result<Value, String> {
         let overrides: Vec<Override> = sets.iter().map(|set| set.parse().unwrap()).collect();
         Experiment::parse(&format!("{LEAST}{more}"), &overrides)
-            .and_then(|experiment| experiment.tree())
+            .and_then(|mut experiment| {
+                experiment.client.resolve(false, experiment.model.adapter.is_some()).and(experiment.tree())
+            })
             .map_err(|error| format!("{error:#}"))
     }
 

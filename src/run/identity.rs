@@ -14,8 +14,15 @@ use crate::data::{self, HeldOut, Partition};
 use crate::model::Source;
 
 /// These change no result, beyond rounding and which rounds have scores.
-const FREE_KEYS: [&str; 5] =
-    ["evaluate_every", "group_size", "checkpoint.every", "checkpoint.minutes", "checkpoint.keep"];
+const FREE_KEYS: [&str; 7] = [
+    "evaluate_every",
+    "group_size",
+    "model.checkpointing",
+    "task.generation.batch_size",
+    "checkpoint.every",
+    "checkpoint.minutes",
+    "checkpoint.keep",
+];
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
@@ -39,8 +46,8 @@ impl Identity {
         if let Partition::Saved { file, .. } = &experiment.partition {
             contents.insert("partition.file".to_owned(), digest(std::slice::from_ref(file), file)?);
         }
-        if let Some(model) = source.pretrained()? {
-            contents.insert("model.name".to_owned(), digest(&model.files()?, &model.folder)?);
+        for (key, folder, files) in source.files()? {
+            contents.insert(key.to_owned(), digest(&files, folder)?);
         }
         Ok(Self { experiment: experiment.clone(), contents })
     }

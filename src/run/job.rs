@@ -14,7 +14,7 @@ use super::plan::{Parts, Plan};
 use super::{Override, Overview, Record, Registries};
 use crate::cluster::{Seat, World};
 use crate::data::Split;
-use crate::federation::{Federation, Index, State, Worker};
+use crate::federation::{Federation, Index, Room, State, Worker};
 use crate::task::{Learner, Tally};
 
 /// Hears, on rank 0, how the job goes.
@@ -65,9 +65,20 @@ impl Job<'_> {
         })?;
         let Some((plan, store)) = plan else { return Ok(()) };
         let parts = plan.parts(self.registries)?;
-        let worker = (!world.is_root() || world.size() == 1).then(|| {
-            let learner = Learner::new(&*parts.trainer, &parts.model, &plan.dataset, seat.device());
-            Worker::new(learner, plan.population(), &parts.method, store, plan.experiment.group_size, seat.gpu_memory)
+        let (works, devices) = (!world.is_root() || world.size() == 1, seat.devices());
+        let converted = world.once_a_host(works && devices == [Device::Cpu], || parts.model.converted_weights())?;
+        let worker = works.then(|| {
+            let learner = Learner::new(&*parts.trainer, &parts.model, &plan.dataset, &devices);
+            let (frozen, group_size) =
+                (parts.model.frozen_weights(&learner.spread, converted)?, plan.experiment.group_size);
+            Worker::new(
+                learner,
+                frozen,
+                plan.population(),
+                &parts.method,
+                store,
+                Room { group_size, gpu_memory: seat.gpu_memory },
+            )
         });
         let federation = |state: &State, index: Index| {
             anyhow::Ok(Federation::new(world, plan.population(), &parts.method, worker.transpose()?, state, index))

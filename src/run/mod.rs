@@ -15,6 +15,7 @@ mod overview;
 mod plan;
 mod record;
 mod saving;
+mod trained;
 
 pub use experiment::Experiment;
 pub use job::{Job, Observer};
@@ -22,6 +23,7 @@ pub use overrides::Override;
 pub use overview::Overview;
 pub use record::Record;
 pub use saving::CheckpointSettings;
+pub use trained::{Assessment, Trained};
 
 use crate::federation::Kinds;
 use crate::settings::Registry;

@@ -24,7 +24,7 @@ pub struct Overview {
 }
 
 impl Overview {
-    pub(super) fn new(plan: &Plan, Parts { method, model, .. }: &Parts, rounds_done: usize) -> Self {
+    pub(super) fn new(plan: &Plan, Parts { method, model, trainer }: &Parts, rounds_done: usize) -> Self {
         let (population, trainable_values) = (plan.population(), model.layout.trainable_values() as usize);
         let mut sizes: Vec<usize> = plan.clients.train.iter().map(Vec::len).collect();
         sizes.sort_unstable();
@@ -40,7 +40,7 @@ impl Overview {
             trainable_values,
             frozen_values: model.layout.frozen_values() as usize,
             traffic: method.traffic(trainable_values, [plan.clients.per_round, 0, 0]),
-            memory: Memory::estimate(model, &plan.dataset, &population, method),
+            memory: Memory::estimate(model, &**trainer, &plan.dataset, &population, method),
             privacy: method.privacy.as_ref().map(|privacy| {
                 (privacy.noise_multiplier, privacy.epsilon(population.rounds), privacy.settings.delta.0)
             }),

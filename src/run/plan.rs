@@ -36,9 +36,11 @@ impl Plan {
     pub fn new(file: &Path, overrides: &[Override], registries: &Registries) -> Result<Self> {
         let mut experiment = Experiment::load(file, overrides)?;
         let trainer = registries.tasks.build(&mut experiment.task).context("`task`")?;
-        let roster = experiment.method(&registries.methods)?.algorithm.roster();
+        experiment.model.dropout = experiment.model.dropout.or(trainer.dropout());
         let source = experiment.model.resolve()?;
-        let mut dataset = trainer.prepare(&mut experiment.data, source.pretrained()?.as_ref(), experiment.seed)?;
+        experiment.client.resolve(source.is_built_in(), experiment.model.adapter.is_some())?;
+        let roster = experiment.method(&registries.methods, source.is_built_in())?.algorithm.roster();
+        let mut dataset = trainer.prepare(&mut experiment.data, &source.start(&experiment.model)?, experiment.seed)?;
         if experiment.privacy.is_some() {
             dataset.images.iter_mut().for_each(ImageFormat::forget_the_data);
         }
@@ -72,14 +74,13 @@ impl Plan {
     pub fn parts(&self, registries: &Registries) -> Result<Parts> {
         let Self { experiment, source, dataset, .. } = self;
         let trainer = registries.tasks.build(&mut experiment.task.clone())?;
-        let model = Model::new(
-            &experiment.model,
-            source,
-            trainer.head(&dataset.classes),
-            dataset.images.as_ref(),
-            experiment.seed,
-        )?;
-        Ok(Parts { trainer, method: experiment.clone().method(&registries.methods)?.fit(&self.population())?, model })
+        let model =
+            Model::new(&experiment.model, source, trainer.head(dataset), dataset.images.as_ref(), experiment.seed)?;
+        Ok(Parts {
+            trainer,
+            method: experiment.clone().method(&registries.methods, source.is_built_in())?.fit(&self.population())?,
+            model,
+        })
     }
 
     pub fn population(&self) -> Population<'_> {

@@ -28,6 +28,8 @@ pub struct Record {
     pub train_loss: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub train_accuracy: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub train_reward_margin: Option<f64>,
     pub bytes_up: usize,
     pub bytes_down: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -60,6 +62,7 @@ impl Record {
             lr: population.settings.scheduled_rate(cohort.round, population.rounds),
             train_loss: loss(&honest),
             train_accuracy: honest.accuracy(),
+            train_reward_margin: honest.margin(),
             bytes_up: traffic.up,
             bytes_down: traffic.down,
             epsilon: method.privacy.as_ref().and_then(|privacy| privacy.epsilon(cohort.round)),

@@ -1,6 +1,6 @@
 //! Examples to tensors, for a whole group at once.
 
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::example::Example;
 use crate::compute::{Weights, row_key, upload};
@@ -14,12 +14,20 @@ pub struct Pick<'a> {
     pub key: u64,
     /// Which of the tallies it counts towards.
     pub owner: usize,
+    /// Of a pair: how far its first sequence's log-probability was ahead under the model that the run started from.
+    pub first_lead: f32,
+}
+
+impl<'a> Pick<'a> {
+    pub fn new(example: &'a Example, key: u64, owner: usize) -> Self {
+        Self { example, key, owner, first_lead: 0.0 }
+    }
 }
 
 /// What a model's examples are made into.
 pub enum Collator {
     Text(Geometry),
-    Images { shape: [i64; 3], scale: Tensor, shift: Tensor },
+    Images { shape: [i64; 3], scale: Tensor, shift: Tensor, kind: Kind },
 }
 
 /// Each client's rows are padded to those of the client with the most.
@@ -30,20 +38,30 @@ pub struct Batch {
 }
 
 impl Collator {
-    pub fn for_images(format: &ImageFormat, device: Device) -> Self {
+    pub fn for_images(format: &ImageFormat, kind: Kind, device: Device) -> Self {
         let [mean, deviation] = [&format.mean, &format.deviation].map(|values| upload(values, &[-1, 1, 1], device));
         Self::Images {
             shape: format.shape.map(|size| size as i64),
             scale: deviation.reciprocal(),
             shift: -mean / deviation,
+            kind,
+        }
+    }
+
+    /// With those that an adapter adds.
+    pub fn rows(&self, example: &Example) -> usize {
+        match self {
+            Self::Text(geometry) => example.sequences().iter().map(|sequence| geometry.rows(sequence)).sum(),
+            Self::Images { .. } => 1,
         }
     }
 
     pub fn batch(&self, clients: &[Vec<Pick>], with_dropout: bool, device: Device) -> Batch {
         let group = clients.len() as i64;
         let keys = with_dropout.then(|| {
-            let keys =
-                padded(clients, |pick, keys| keys.extend((0..pick.example.rows()).map(|row| row_key(pick.key, row))));
+            let keys = padded(clients, |pick, keys| {
+                keys.extend((0..self.rows(pick.example)).map(|row| row_key(pick.key, row)))
+            });
             upload(&keys, &[group, -1, 1], device)
         });
         match self {
@@ -55,10 +73,10 @@ impl Collator {
                 let packing = Packing::new(&sequences, geometry, device);
                 Batch { input: packing.tokens.shallow_clone(), packing: Some(packing), keys }
             }
-            Self::Images { shape: [channels, height, width], scale, shift } => {
+            Self::Images { shape: [channels, height, width], scale, shift, kind } => {
                 let bytes = padded(clients, |pick, bytes| bytes.extend_from_slice(pick.example.pixels()));
                 let bytes = upload(&bytes, &[group, -1, *channels, *height, *width], device);
-                Batch { input: shift.addcmul(&bytes, scale), packing: None, keys }
+                Batch { input: shift.addcmul(&bytes, scale).to_kind(*kind), packing: None, keys }
             }
         }
     }
@@ -66,7 +84,8 @@ impl Collator {
 
 impl Batch {
     pub fn pass<'a>(&'a self, weights: &'a dyn Weights) -> Pass<'a> {
-        Pass { weights, packing: self.packing.as_ref(), keys: self.keys.as_ref().map(Tensor::shallow_clone) }
+        let keys = self.keys.as_ref().map(Tensor::shallow_clone);
+        Pass { weights, packing: self.packing.as_ref(), keys, recall: None, device: self.input.device() }
     }
 }
 

@@ -11,6 +11,8 @@ pub struct Dataset {
     pub classes: Classes,
     /// Present if the examples are images.
     pub images: Option<ImageFormat>,
+    /// Each class's token, if a language model is to name the class.
+    pub words: Vec<u32>,
 }
 
 impl Dataset {
@@ -20,7 +22,14 @@ impl Dataset {
             [class] if !self.classes.names.is_empty() => Some(class),
             _ => None,
         };
-        self.examples.get(Split::Train).iter().map(only_target).collect()
+        // Where the classes are written out, they are the answers.
+        let class_of = |example: &Example| match &example.question {
+            Some(question) => {
+                self.classes.names.iter().position(|name| *name == question.answers[0]).map(|class| class as u32)
+            }
+            None => only_target(example),
+        };
+        self.examples.get(Split::Train).iter().map(class_of).collect()
     }
 }
 
@@ -29,16 +38,29 @@ pub struct Example {
     pub content: Content,
     /// One for each position that is read, of which there is at least one. An image has one position.
     pub targets: Vec<u32>,
+    /// Present if the model is to be evaluated by what it generates.
+    pub question: Option<Box<Question>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Question {
+    pub prompt: Vec<u32>,
+    /// Each is right.
+    pub answers: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Content {
-    /// One sequence, or several that do not see each other.
+    /// One sequence, or several that see of each other only what they borrow.
     Text(Vec<Sequence>),
     Image(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
 impl Example {
+    pub fn new(content: Content, targets: Vec<u32>) -> Self {
+        Self { content, targets, question: None }
+    }
+
     pub fn sequences(&self) -> &[Sequence] {
         match &self.content {
             Content::Text(sequences) => sequences,

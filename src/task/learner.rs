@@ -2,124 +2,129 @@
 
 use tch::{Device, Tensor};
 
-use super::batch::{Collator, Pick, padded};
-use super::{Dataset, Tally, Trainer};
-use crate::compute::{Weights, backward, download, upload};
-use crate::model::{Model, Stage};
+use super::batch::{Batch, Collator, Pick, padded};
+use super::scoring::{Scored, Scoring};
+use super::{Dataset, Example, Tally, Trainer};
+use crate::compute::{Weights, download, upload};
+use crate::model::{Model, Pass, Spread, Trace};
 
 const USUAL_MOST_SCORES: usize = 1 << 23;
 
-/// A task, its model and its data, on one device.
+/// A task, its model and its data, on a worker's devices.
 pub struct Learner<'a> {
     pub trainer: &'a dyn Trainer,
     pub model: &'a Model,
     pub dataset: &'a Dataset,
+    pub spread: Spread,
+    /// The first of the spread's.
     pub device: Device,
     /// The most scores that exist at once. A vocabulary's scores for every token would dwarf the rest of a pass.
     pub most_scores: usize,
-    collator: Collator,
+    pub(super) collator: Collator,
 }
 
-/// A batch's losses and predictions, `[clients, positions]`, still on the device.
+/// What a batch gave, still on the device.
 pub struct Outcome<'a> {
     clients: Vec<Vec<Pick<'a>>>,
-    losses: Tensor,
-    predictions: Option<Tensor>,
+    scored: Scored,
+}
+
+/// What the model made of one example.
+#[derive(Clone, Copy)]
+pub struct Verdict<'a> {
+    /// One for each position, or one for a pair.
+    pub losses: &'a [f32],
+    /// One for each position, if the task predicts.
+    pub predictions: &'a [u32],
+    /// Of a pair.
+    pub margin: Option<f32>,
+    /// To the example's question, if the model was asked.
+    pub answer: Option<&'a str>,
 }
 
 impl<'a> Learner<'a> {
-    pub fn new(trainer: &'a dyn Trainer, model: &'a Model, dataset: &'a Dataset, device: Device) -> Self {
+    pub fn new(trainer: &'a dyn Trainer, model: &'a Model, dataset: &'a Dataset, devices: &[Device]) -> Self {
+        let (spread, device) = (Spread::new(model, devices), devices[0]);
         let collator = match &dataset.images {
-            Some(format) => Collator::for_images(format, device),
+            Some(format) => Collator::for_images(format, model.precision.kind(), device),
             None => Collator::Text(model.geometry.clone().expect("a model without images reads text")),
         };
-        Self { trainer, model, dataset, device, most_scores: USUAL_MOST_SCORES, collator }
+        Self { trainer, model, dataset, spread, device, most_scores: USUAL_MOST_SCORES, collator }
+    }
+
+    /// How many losses an example has.
+    pub fn terms(&self, example: &Example) -> usize {
+        if self.trainer.pair_loss().is_some() { 1 } else { example.targets.len() }
     }
 
     /// Scores each client's examples, with dropout off.
     pub fn evaluate<'e>(&self, clients: Vec<Vec<Pick<'e>>>, weights: &dyn Weights) -> Outcome<'e> {
-        self.drive(clients, weights, None)
+        let scored = self.drive(&clients, weights, false, |scoring, features| scoring.score(features, None));
+        Outcome { clients, scored }
     }
 
     /// Adds to each client's gradient that of its summed loss, times the client's entry in `scales`.
     pub fn learn<'e>(&self, clients: Vec<Vec<Pick<'e>>>, weights: &dyn Weights, scales: &[f32]) -> Outcome<'e> {
-        let present = padded(&clients, |pick, present| present.extend(pick.example.targets.iter().map(|_| 1.0)));
-        let positions = present.len() / clients.len();
+        let present = padded(&clients, |pick, present| present.extend((0..self.terms(pick.example)).map(|_| 1.0)));
+        let terms = present.len() / clients.len();
         let scaled: Vec<f32> =
-            present.iter().enumerate().map(|(index, present)| present * scales[index / positions]).collect();
+            present.iter().enumerate().map(|(index, present)| present * scales[index / terms]).collect();
         let loss_gradient = upload(&scaled, &[clients.len() as i64, -1], self.device);
-        self.drive(clients, weights, Some(loss_gradient))
+        let scored =
+            self.drive(&clients, weights, true, |scoring, features| scoring.score(features, Some(&loss_gradient)));
+        Outcome { clients, scored }
     }
 
-    fn drive<'e>(
+    /// Runs the body, and has `finish` take its features on. With `trains`, that starts a backward pass.
+    pub(super) fn drive<T>(
         &self,
-        clients: Vec<Vec<Pick<'e>>>,
+        clients: &[Vec<Pick>],
         weights: &dyn Weights,
-        loss_gradient: Option<Tensor>,
-    ) -> Outcome<'e> {
-        let (group, outputs) = (clients.len() as i64, self.model.outputs);
-        let batch = self.collator.batch(&clients, loss_gradient.is_some() && self.model.has_dropout, self.device);
-        // A class that the model has no score for gets a stand-in here, and its loss is not counted.
-        let targets = padded(&clients, |pick, targets| {
-            targets.extend(pick.example.targets.iter().map(|&target| i64::from(target).min(outputs as i64 - 1)));
-        });
-        let targets = upload(&targets, &[group, -1], self.device);
-        let pass = batch.pass(weights);
-        let features = self.model.body.forward(&batch.input, &pass);
-
-        let positions = targets.size()[1];
-        let pieces = (targets.numel() * outputs).div_ceil(self.most_scores);
-        let piece_length = (positions as usize).div_ceil(pieces);
-        let head_pass = pass.at_read_rows();
-        let score = |features: &Tensor, start: i64| {
-            let length = features.size()[1];
-            let scores = self.model.head.forward(features, &head_pass.piece(start, length)).flatten(0, 1);
-            let losses =
-                self.trainer.loss(&scores, &targets.narrow(1, start, length).flatten(0, 1)).view([group, length]);
-            if let Some(loss_gradient) = &loss_gradient {
-                backward(&losses, &loss_gradient.narrow(1, start, length));
-            }
-            (losses.detach(), self.trainer.predict(&scores.detach()).map(|classes| classes.view([group, length])))
-        };
-        if pieces == 1 {
-            let (losses, predictions) = score(&features, 0);
-            return Outcome { clients, losses, predictions };
-        }
-
-        // The graph is cut before the head, so that each piece's scores are freed before the next piece's exist.
-        let cut = |piece: &Tensor| piece.detach().set_requires_grad(features.requires_grad());
-        let pieces: Vec<Tensor> = features.detach().split(piece_length as i64, 1).iter().map(cut).collect();
-        let (losses, predictions): (Vec<_>, Vec<_>) =
-            pieces.iter().zip((0..).step_by(piece_length)).map(|(piece, start)| score(piece, start)).unzip();
-        if features.requires_grad() {
-            backward(&features, &Tensor::cat(&pieces.iter().map(Tensor::grad).collect::<Vec<_>>(), 1));
-        }
-        let predictions = predictions.into_iter().collect::<Option<Vec<_>>>().map(|pieces| Tensor::cat(&pieces, 1));
-        Outcome { clients, losses: Tensor::cat(&losses, 1), predictions }
+        trains: bool,
+        finish: impl FnOnce(&Scoring, &Tensor) -> T,
+    ) -> T {
+        let batch = |&device: &Device| self.collator.batch(clients, trains && self.model.has_dropout(), device);
+        let batches: Vec<Batch> = self.spread.devices.iter().map(batch).collect();
+        let passes: Vec<Pass> = batches.iter().map(|batch| batch.pass(weights)).collect();
+        let trace =
+            Trace::new(self.spread.stages(self.model, &passes), &batches[0].input, self.model.forgets_activations());
+        let result = finish(&Scoring::new(self, clients, passes[0].at_read_rows()), &trace.output.to(self.device));
+        trace.finish();
+        result
     }
 
-    /// Reads all the outcomes from the device at once, and adds each example to its owner's tally.
+    /// Adds each example of the outcomes to its owner's tally.
     pub fn tally(&self, outcomes: &[Outcome], tallies: &mut [Tally]) {
-        let joined =
-            |parts: Vec<Tensor>| if parts.is_empty() { Tensor::from_slice::<f32>(&[]) } else { Tensor::cat(&parts, 0) };
-        let losses: Vec<f32> = download(&joined(outcomes.iter().map(|outcome| outcome.losses.flatten(0, 1)).collect()));
-        let predictions = outcomes.iter().flat_map(|outcome| &outcome.predictions).map(|classes| classes.flatten(0, 1));
-        let predictions: Vec<u32> =
-            download::<i32>(&joined(predictions.collect())).into_iter().map(|class| class as u32).collect();
+        self.verdicts(outcomes, |pick, verdict| self.count(pick.example, &verdict, &mut tallies[pick.owner]));
+    }
 
-        let mut client_start = 0;
+    pub fn count(&self, example: &Example, verdict: &Verdict, tally: &mut Tally) {
+        tally.add_example(&example.targets, verdict, self.model.outputs);
+        self.trainer.count(example, verdict, &self.dataset.classes, tally);
+    }
+
+    /// Reads all the outcomes from the device at once.
+    pub(super) fn verdicts<'e>(&self, outcomes: &[Outcome<'e>], mut visit: impl FnMut(&Pick<'e>, Verdict)) {
+        let joined = |part: fn(&Scored) -> Option<&Tensor>| {
+            let parts =
+                Vec::from_iter(outcomes.iter().filter_map(|outcome| Some(part(&outcome.scored)?.flatten(0, 1))));
+            if parts.is_empty() { Tensor::from_slice::<f32>(&[]) } else { Tensor::cat(&parts, 0) }
+        };
+        let losses: Vec<f32> = download(&joined(|scored| Some(&scored.losses)));
+        let margins: Vec<f32> = download(&joined(|scored| scored.margins.as_ref()));
+        let predictions: Vec<i32> = download(&joined(|scored| scored.predictions.as_ref()));
+        let (predictions, mut client_start): (&[u32], _) = (bytemuck::cast_slice(&predictions), 0);
         for outcome in outcomes {
             for picks in &outcome.clients {
                 let mut start = client_start;
                 for pick in picks {
-                    let (targets, tally) = (&pick.example.targets, &mut tallies[pick.owner]);
-                    let own = start..start + targets.len();
+                    let own = start..start + self.terms(pick.example);
+                    let (predictions, margin) =
+                        (predictions.get(own.clone()).unwrap_or_default(), margins.get(start).copied());
                     start = own.end;
-                    let predictions = predictions.get(own.clone()).unwrap_or_default();
-                    tally.add_example(targets, &losses[own], predictions, self.model.outputs);
-                    self.trainer.count(targets, predictions, &self.dataset.classes, tally);
+                    visit(pick, Verdict { losses: &losses[own], predictions, margin, answer: None });
                 }
-                client_start += outcome.losses.size()[1] as usize;
+                client_start += outcome.scored.losses.size()[1] as usize;
             }
         }
     }

@@ -1,35 +1,39 @@
-//! The [`Trainer`] trait, and one file for each task: rows to examples, head, loss and metrics.
+//! The [`Trainer`] trait, one file for each task, and the driver of a pass.
 
 mod batch;
-mod classification;
-mod entities;
+mod evaluation;
 mod example;
-mod language_model;
+mod kinds;
 mod learner;
-mod tagging;
-mod tally;
+mod metrics;
+mod reference;
+mod scoring;
 mod text;
 
 use anyhow::Result;
+use serde_json::Value;
 use tch::{Reduction, Tensor};
 
-pub use batch::{Batch, Collator, Pick};
-pub use example::{Content, Dataset, Example};
-pub use learner::{Learner, Outcome};
-pub use tally::{Metrics, Tally};
-
+pub use self::batch::{Batch, Collator, Pick};
+pub use self::evaluation::Evaluator;
+pub use self::example::{Content, Dataset, Example, Question};
+pub use self::kinds::registry;
+pub use self::learner::{Learner, Outcome, Verdict};
+pub use self::metrics::{Metrics, Tally};
+pub use self::reference::Reference;
+pub use self::text::{prompts_of, table_of_prompts};
 use crate::compute::Seed;
 use crate::data::{Classes, DataSettings};
-use crate::model::{Head, Pretrained};
-use crate::settings::Registry;
+use crate::model::{GenerationSettings, Head, Start};
+use crate::settings::Fraction;
 
 /// What is particular to a task. Batches, groups, backward passes and ranks are the engine's business.
 pub trait Trainer {
     /// Reads the data and turns its rows into examples, once, on rank 0. It writes the settings that it infers back
-    /// to `data`. `model` is `None` for a built-in model.
-    fn prepare(&self, data: &mut DataSettings, model: Option<&Pretrained>, seed: Seed) -> Result<Dataset>;
+    /// to `data`.
+    fn prepare(&self, data: &mut DataSettings, model: &Start, seed: Seed) -> Result<Dataset>;
 
-    fn head(&self, classes: &Classes) -> Head;
+    fn head(&self, dataset: &Dataset) -> Head;
 
     /// The loss of each position, from its scores `[positions, outputs]` and its target.
     fn loss(&self, scores: &Tensor, targets: &Tensor) -> Tensor {
@@ -41,23 +45,43 @@ pub trait Trainer {
         Some(scores.argmax(1, false))
     }
 
+    /// Present if each example is two sequences, of which the first is to be preferred.
+    fn pair_loss(&self) -> Option<&dyn PairLoss> {
+        None
+    }
+
+    /// Present if evaluation also has the model answer each example's question.
+    fn generation(&self) -> Option<&GenerationSettings> {
+        None
+    }
+
+    /// The default of `model.dropout`.
+    fn dropout(&self) -> Option<Fraction> {
+        None
+    }
+
     /// The example as a client that flips labels has it. The last of the model's `outputs` becomes the first.
     fn mislabel(&self, example: &Example, outputs: usize) -> Example {
-        let targets = example.targets.iter().map(|target| outputs as u32 - 1 - target).collect();
-        Example { content: example.content.clone(), targets }
+        Example::new(
+            example.content.clone(),
+            example.targets.iter().map(|target| outputs as u32 - 1 - target).collect(),
+        )
     }
 
     /// Adds one evaluated example to the counts that [`Self::metrics`] reads.
-    fn count(&self, _targets: &[u32], _predictions: &[u32], _classes: &Classes, _tally: &mut Tally) {}
+    fn count(&self, _example: &Example, _verdict: &Verdict, _classes: &Classes, _tally: &mut Tally) {}
 
     /// The task's own metrics of a whole split, the most telling first.
     fn metrics(&self, tally: &Tally, classes: &Classes) -> Metrics;
+
+    /// What a file of predictions says of an example, as an object, besides its row and its loss.
+    fn describe(&self, _example: &Example, _verdict: &Verdict, _classes: &Classes) -> Value {
+        Value::Null
+    }
 }
 
-/// The tasks that an experiment may name.
-pub fn registry() -> Registry<dyn Trainer> {
-    Registry::<dyn Trainer>::empty()
-        .with("classification", |task: classification::Classification| Box::new(task))
-        .with("lm", |task: language_model::LanguageModel| Box::new(task))
-        .with("tagging", |task: tagging::Tagging| Box::new(task))
+pub trait PairLoss {
+    /// Each pair's margin and loss. Its gain is the log-probability of its first sequence less that of its second, less
+    /// the same difference under the model that the run started from.
+    fn margins_and_losses(&self, gains: &Tensor) -> [Tensor; 2];
 }

@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test program uses a part")]
 
 pub mod job;
+pub mod reference;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -109,6 +110,13 @@ impl Scratch {
         let result = command.output().unwrap();
         assert!(result.status.success(), "{}", said(&result));
         Run { folder: self.path(output), said: said(&result) }
+    }
+
+    /// What a command that must succeed prints.
+    pub fn output(&self, arguments: &[&str]) -> String {
+        let output = self.command(1, arguments).output().unwrap();
+        assert!(output.status.success(), "{}", said(&output));
+        String::from_utf8(output.stdout).unwrap()
     }
 
     /// The message of a run that must fail before it writes anything.
@@ -234,4 +242,8 @@ impl Run {
         assert_eq!(self.metrics(), other.metrics());
         assert!(self.model_bytes() == other.model_bytes(), "the weights differ by {}", self.distance(other));
     }
+}
+
+pub fn json_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }

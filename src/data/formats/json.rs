@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Value};
 
-use super::Lines;
+use super::{Lines, nested};
 use crate::data::{Row, Table};
 
 pub fn parse(text: &str) -> Result<Table> {
@@ -23,16 +23,24 @@ pub fn parse(text: &str) -> Result<Table> {
             Ok(_) => bail!("line {line}: each row must be an object, such as {{\"text\": ..., \"label\": ...}}"),
             Err(error) => bail!("line {line}: the row is not valid JSON ({error} of the row); mend or remove it"),
         };
-        let mut cells = Vec::new();
-        for (key, value) in object {
-            let column = *numbers.entry(key).or_insert_with_key(|key: &String| {
-                table.columns.push(key.clone());
-                table.columns.len() - 1
-            });
-            cells.resize(cells.len().max(column + 1), None);
-            cells[column] = Some(value);
+        for object in nested::rows_of(object).with_context(|| format!("line {line}"))? {
+            let mut cells = Vec::new();
+            // An object's own entries are columns too, such as `answers.text`.
+            let inner = |(key, value): (&String, &Value)| {
+                let entries = value.as_object().into_iter().flatten().filter(|(_, value)| !value.is_object());
+                Vec::from_iter(entries.map(|(inner, value)| (format!("{key}.{inner}"), value.clone())))
+            };
+            let inner: Vec<(String, Value)> = object.iter().flat_map(inner).collect();
+            for (key, value) in inner.into_iter().chain(object) {
+                let column = *numbers.entry(key).or_insert_with_key(|key: &String| {
+                    table.columns.push(key.clone());
+                    table.columns.len() - 1
+                });
+                cells.resize(cells.len().max(column + 1), None);
+                cells[column] = Some(value);
+            }
+            table.rows.push(Row { line: line.into(), cells });
         }
-        table.rows.push(Row { line: line.into(), cells });
     }
     if table.rows.is_empty() {
         bail!("it has no rows");

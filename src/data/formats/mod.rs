@@ -6,6 +6,7 @@ mod folder;
 mod idx;
 mod image_folder;
 mod json;
+mod nested;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -106,6 +107,14 @@ pub(super) fn read(path: &Path, settings: &DataSettings, usual: Option<Format>, 
         Format::Idx => Rows::Images(idx::read(path)?),
         Format::Images => Rows::Images(image_folder::read(path, settings.image_size.map(usize::from), remarks)?),
     })
+}
+
+/// A file of text on its own.
+pub fn read_table(path: &Path, settings: &DataSettings, usual: Option<Format>) -> Result<Table> {
+    match read(path, settings, usual, &mut Remarks::default())? {
+        Rows::Table(table) => Ok(table),
+        Rows::Images(_) => bail!("it holds images, and text is needed"),
+    }
 }
 
 /// The files whose bytes [`read`] takes for `path`.

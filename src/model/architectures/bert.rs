@@ -1,13 +1,11 @@
 //! BERT (Devlin et al., 2018), and RoBERTa and XLM-R, which differ in their positions and their classifier.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::Deserialize;
 
-use super::{Architecture, Blueprint, Config, Count, Network, head_width, refuse_next_token, with_defaults};
+use super::{Architecture, Blueprint, Config, Count, NO_DECODER, Network, head_width, with_defaults};
 use crate::model::builder::{Builder, Size};
-use crate::model::layers::{
-    Activation, Attention, Block, Embedding, FeedForward, NormOrder, Projections, Residual, stack,
-};
+use crate::model::layers::{Activation, Attention, Block, Embedding, FeedForward, NormOrder, Projections, Residual};
 use crate::model::pass::Stages;
 use crate::model::{Geometry, Head};
 use crate::settings::Fraction;
@@ -16,6 +14,8 @@ pub const BERT: Architecture = Architecture {
     model_type: "bert",
     class: "Bert",
     usual_lora_targets: &["query", "value"],
+    usual_ia3_targets: &["key", "value", "output.dense"],
+    takes_prefix: true,
     inert_keys: "tie_word_embeddings directionality pooler_* sbert_*",
     fixed_keys: r#"{"position_embedding_type": "absolute", "is_decoder": false}"#,
     read: |config| read(config, "bert"),
@@ -61,15 +61,16 @@ impl Blueprint for Bert {
     fn build(&self, builder: &mut Builder, head: &Head) -> Result<Network> {
         let (width, name) = (self.hidden_size.0, |part: &str| format!("{}.embeddings.{part}", self.prefix));
         let (positions, segments) = (self.max_position_embeddings.0, self.type_vocab_size.0);
+        let tokens = builder.table(&name("word_embeddings"), self.vocab_size.0, width)?;
         let embedding = Embedding {
-            tokens: builder.table(&name("word_embeddings"), self.vocab_size.0, width)?,
             positions: Some((builder.table(&name("position_embeddings"), positions, width)?, self.first_position())),
             segments: Some((builder.table(&name("token_type_embeddings"), segments, width)?, segments)),
             norm: Some(builder.layer_norm(&name("LayerNorm"), width, self.layer_norm_eps)?),
             dropout: builder.dropout(self.hidden_dropout_prob),
+            ..Embedding::of_tokens(tokens)
         };
-        builder.only_looked_up(embedding.tokens);
-        let body = stack(embedding, self.num_hidden_layers, |layer| self.block(builder, layer))?;
+        builder.only_looked_up(tokens);
+        let body = builder.stack(embedding, self.num_hidden_layers, |builder, layer| self.block(builder, layer))?;
         Ok(Network { body, head: self.head(builder, head)? })
     }
 }
@@ -124,7 +125,7 @@ impl Bert {
         let (square, to_classes) = (Size::new(width, width), Size::new(width, head.classes().len() as i64));
         let rate = self.classifier_dropout.unwrap_or(self.hidden_dropout_prob);
         Ok(match head {
-            Head::NextToken => refuse_next_token()?,
+            Head::NextToken | Head::Words { .. } => bail!(NO_DECODER),
             Head::Token(_) => vec![
                 Box::new(builder.dropout(rate)),
                 Box::new(builder.head_linear("classifier", to_classes, deviation)),

@@ -1,13 +1,11 @@
 //! DistilBERT (Sanh et al., 2019).
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::Deserialize;
 
-use super::{Architecture, Blueprint, Count, Network, head_width, refuse_next_token, with_defaults};
+use super::{Architecture, Blueprint, Count, NO_DECODER, Network, head_width, with_defaults};
 use crate::model::builder::{Builder, Size};
-use crate::model::layers::{
-    Activation, Attention, Block, Embedding, FeedForward, NormOrder, Projections, Residual, stack,
-};
+use crate::model::layers::{Activation, Attention, Block, Embedding, FeedForward, NormOrder, Projections, Residual};
 use crate::model::pass::Stages;
 use crate::model::{Geometry, Head};
 use crate::settings::Fraction;
@@ -16,6 +14,8 @@ pub const DISTILBERT: Architecture = Architecture {
     model_type: "distilbert",
     class: "DistilBert",
     usual_lora_targets: &["q_lin", "v_lin"],
+    usual_ia3_targets: &["k_lin", "v_lin", "ffn.lin2"],
+    takes_prefix: false,
     inert_keys: "tie_weights_ tie_word_embeddings qa_dropout pad_token_id",
     fixed_keys: r#"{"sinusoidal_pos_embds": false, "is_decoder": false}"#,
     read: |config| Ok(Box::new(with_defaults::<DistilBert>(config, DEFAULTS)?)),
@@ -49,15 +49,15 @@ impl Blueprint for DistilBert {
 
     fn build(&self, builder: &mut Builder, head: &Head) -> Result<Network> {
         let (width, name) = (self.dim.0, |part: &str| format!("distilbert.embeddings.{part}"));
+        let tokens = builder.table(&name("word_embeddings"), self.vocab_size.0, width)?;
         let embedding = Embedding {
-            tokens: builder.table(&name("word_embeddings"), self.vocab_size.0, width)?,
             positions: Some((builder.table(&name("position_embeddings"), self.max_position_embeddings.0, width)?, 0)),
-            segments: None,
             norm: Some(builder.layer_norm(&name("LayerNorm"), width, EPSILON)?),
             dropout: builder.dropout(self.dropout),
+            ..Embedding::of_tokens(tokens)
         };
-        builder.only_looked_up(embedding.tokens);
-        let body = stack(embedding, self.n_layers, |layer| self.block(builder, layer))?;
+        builder.only_looked_up(tokens);
+        let body = builder.stack(embedding, self.n_layers, |builder, layer| self.block(builder, layer))?;
         Ok(Network { body, head: self.head(builder, head)? })
     }
 }
@@ -101,7 +101,7 @@ impl DistilBert {
     fn head(&self, builder: &mut Builder, head: &Head) -> Result<Stages> {
         let (width, deviation) = (self.dim.0, self.initializer_range);
         let mut stages: Stages = match head {
-            Head::NextToken => refuse_next_token()?,
+            Head::NextToken | Head::Words { .. } => bail!(NO_DECODER),
             Head::Token(_) => vec![Box::new(builder.dropout(self.dropout))],
             Head::Example(_) => vec![
                 Box::new(builder.head_linear("pre_classifier", Size::new(width, width), deviation)),

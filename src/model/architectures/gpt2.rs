@@ -5,9 +5,7 @@ use serde::Deserialize;
 
 use super::{Architecture, Blueprint, Count, DecoderHead, Network, head_width, with_defaults};
 use crate::model::builder::{Builder, Size};
-use crate::model::layers::{
-    Activation, Attention, Block, Embedding, FeedForward, NormOrder, Projections, Residual, stack,
-};
+use crate::model::layers::{Activation, Attention, Block, Embedding, FeedForward, NormOrder, Projections, Residual};
 use crate::model::{Geometry, Head};
 use crate::settings::Fraction;
 
@@ -15,6 +13,8 @@ pub const GPT2: Architecture = Architecture {
     model_type: "gpt2",
     class: "GPT2",
     usual_lora_targets: &["c_attn"],
+    usual_ia3_targets: &["c_attn", "mlp.c_proj"],
+    takes_prefix: true,
     // `reorder_and_upcast_attn` asks for attention in fp32, which it is.
     inert_keys: "n_ctx n_special predict_special_tokens summary_* reorder_and_upcast_attn pad_token_id is_decoder",
     fixed_keys: r#"{"scale_attn_weights": true, "scale_attn_by_inverse_layer_idx": false}"#,
@@ -57,14 +57,14 @@ impl Blueprint for Gpt2 {
             dropout: builder.dropout(self.embd_pdrop),
             ..Embedding::of_tokens(tokens)
         };
-        let mut body = stack(embedding, self.n_layer, |layer| self.block(builder, layer))?;
+        let mut body = builder.stack(embedding, self.n_layer, |builder, layer| self.block(builder, layer))?;
         body.push(Box::new(builder.layer_norm("transformer.ln_f", width, self.layer_norm_epsilon)?));
         let decoder_head = DecoderHead {
             tokens,
             width,
             vocabulary,
             is_tied: self.tie_word_embeddings,
-            token_layer: "classifier",
+            token_layer: Some("classifier"),
             token_dropout: self.classifier_dropout,
             deviation: self.initializer_range,
         };

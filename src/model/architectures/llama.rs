@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::{Architecture, Blueprint, Config, Count, DecoderHead, Network, head_width, with_defaults};
 use crate::model::builder::{Builder, Size};
 use crate::model::layers::{
-    Activation, Attention, Block, Embedding, FeedForward, NormOrder, Projections, Residual, RopeSettings, Rotary, stack,
+    Activation, Attention, Block, Embedding, FeedForward, NormOrder, Projections, Residual, RopeSettings, Rotary,
 };
 use crate::model::{Geometry, Head};
 use crate::settings::{Fraction, Positive};
@@ -17,6 +17,8 @@ pub const LLAMA: Architecture = Architecture {
     model_type: "llama",
     class: "Llama",
     usual_lora_targets: &["q_proj", "v_proj"],
+    usual_ia3_targets: &["k_proj", "v_proj", "down_proj"],
+    takes_prefix: true,
     inert_keys: "pad_token_id is_decoder is_llama_config pretraining_tp max_sequence_length",
     fixed_keys: r#"{"rope_interleaved": false, "partial_rotary_factor": 1.0, "sliding_window": null}"#,
     read: |config| Llama::read(config)?.checked(),
@@ -83,20 +85,22 @@ impl Blueprint for Llama {
             causal: true,
             window: self.sliding_window.map(usize::from),
             rotary: self.rotary.clone(),
+            ..Geometry::default()
         }
     }
 
     fn build(&self, builder: &mut Builder, head: &Head) -> Result<Network> {
         let (width, vocabulary) = (self.hidden_size.0, self.vocab_size.0);
         let tokens = builder.table("model.embed_tokens", vocabulary, width)?;
-        let mut body = stack(Embedding::of_tokens(tokens), self.num_hidden_layers, |layer| self.block(builder, layer))?;
+        let mut body = builder
+            .stack(Embedding::of_tokens(tokens), self.num_hidden_layers, |builder, layer| self.block(builder, layer))?;
         body.push(Box::new(builder.rms_norm("model.norm", width, self.rms_norm_eps)?));
         let decoder_head = DecoderHead {
             tokens,
             width,
             vocabulary,
             is_tied: self.tie_word_embeddings,
-            token_layer: "score",
+            token_layer: Some("score"),
             token_dropout: self.classifier_dropout,
             deviation: self.initializer_range,
         };

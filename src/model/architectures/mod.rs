@@ -4,15 +4,16 @@ mod bert;
 mod distilbert;
 mod gpt2;
 mod llama;
+mod opt;
 mod small;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::builder::{Builder, Size};
-use super::layers::Table;
+use super::layers::{ChosenOutputs, Table};
 use super::pass::Stages;
 use super::{Geometry, Head};
 use crate::settings::{self, Fraction};
@@ -26,10 +27,14 @@ pub const PRETRAINED: &[Architecture] = &[
     llama::LLAMA,
     llama::MISTRAL,
     llama::QWEN2,
+    opt::OPT,
 ];
 
 /// Models of images that start from random weights. Each takes the images' shape and the number of classes.
 pub const BUILT_IN: &[(&str, BuildFromScratch)] = &[("mlp", small::mlp), ("cnn", small::cnn)];
+
+pub const NO_DECODER: &str =
+    "`model.name`: an encoder cannot predict the next token; use a decoder such as GPT-2 or Llama";
 
 type BuildFromScratch = fn(&mut Builder, [i64; 3], i64) -> Result<Network>;
 type Config = Map<String, Value>;
@@ -40,6 +45,10 @@ pub struct Architecture {
     /// How transformers' class names start.
     pub class: &'static str,
     pub usual_lora_targets: &'static [&'static str],
+    /// The last ends the feed-forward part.
+    pub usual_ia3_targets: &'static [&'static str],
+    /// Whether transformers' model takes the keys that prefix tuning gives it.
+    pub takes_prefix: bool,
     /// Keys of `config.json` that change nothing here, separated by spaces.
     pub inert_keys: &'static str,
     /// A JSON object of keys, each with the only value that is implemented.
@@ -89,37 +98,41 @@ fn head_width(Count(width): Count, Count(heads): Count) -> Result<i64> {
     Ok(width / heads)
 }
 
-fn refuse_next_token<T>() -> Result<T> {
-    bail!("`model.name`: an encoder cannot predict the next token; use a decoder such as GPT-2 or Llama")
-}
-
 /// What follows a decoder's last norm.
 struct DecoderHead {
     tokens: Table,
     width: i64,
     vocabulary: i64,
     is_tied: bool,
-    /// The name of the layer that scores single tokens.
-    token_layer: &'static str,
+    /// The name of the layer that scores single tokens, if transformers has such a model.
+    token_layer: Option<&'static str>,
     token_dropout: Option<Fraction>,
     deviation: f64,
 }
 
 impl DecoderHead {
     fn build(self, builder: &mut Builder, head: &Head) -> Result<Stages> {
+        let to_classes = Size::new(self.width, head.classes().len() as i64);
+        let to_vocabulary = Size::new(self.width, self.vocabulary).bias(false);
+        let mut output_layer = || builder.output_layer("lm_head", to_vocabulary, self.is_tied.then_some(self.tokens));
+        let stages: Stages = match head {
+            Head::NextToken => vec![Box::new(output_layer()?)],
+            Head::Words { tokens, .. } => {
+                vec![Box::new(ChosenOutputs(output_layer()?, tokens.iter().map(|&token| token.into()).collect()))]
+            }
+            Head::Example(_) => vec![Box::new(builder.head_linear("score", to_classes.bias(false), self.deviation))],
+            Head::Token(_) => {
+                let layer =
+                    self.token_layer.context("`model.name`: transformers has no tagger of this architecture")?;
+                vec![
+                    Box::new(builder.dropout(self.token_dropout.unwrap_or(Fraction(0.1)))),
+                    Box::new(builder.head_linear(layer, to_classes, self.deviation)),
+                ]
+            }
+        };
         if !(self.is_tied && matches!(head, Head::NextToken)) {
             builder.only_looked_up(self.tokens);
         }
-        let to_classes = Size::new(self.width, head.classes().len() as i64);
-        let to_vocabulary = Size::new(self.width, self.vocabulary).bias(false);
-        Ok(match head {
-            Head::NextToken if self.is_tied => vec![Box::new(builder.tied("lm_head", to_vocabulary, self.tokens))],
-            Head::NextToken => vec![Box::new(builder.linear("lm_head", to_vocabulary)?)],
-            Head::Example(_) => vec![Box::new(builder.head_linear("score", to_classes.bias(false), self.deviation))],
-            Head::Token(_) => vec![
-                Box::new(builder.dropout(self.token_dropout.unwrap_or(Fraction(0.1)))),
-                Box::new(builder.head_linear(self.token_layer, to_classes, self.deviation)),
-            ],
-        })
+        Ok(stages)
     }
 }

@@ -3,8 +3,9 @@
 use anyhow::{Result, ensure};
 
 use super::Network;
-use crate::model::builder::{Builder, Origin, Size};
+use crate::model::builder::{Builder, Size};
 use crate::model::layers::{Activation, Convolution, Flatten, Linear, PooledConvolution};
+use crate::model::origin::Origin;
 use crate::model::pass::Stages;
 use crate::settings::Fraction;
 
@@ -17,7 +18,7 @@ pub fn mlp(builder: &mut Builder, shape: [i64; 3], classes: i64) -> Result<Netwo
         Box::new(linear(builder, "3", 200, 200)),
         Box::new(Activation::Relu),
     ];
-    Ok(Network { body, head: vec![Box::new(linear(builder, "5", 200, classes))] })
+    Ok(Network { body, head: vec![Box::new(builder.plain_linear("5", Size::new(200, classes), true))] })
 }
 
 /// The two-convolution network of Reddi et al. (2021).
@@ -36,11 +37,11 @@ pub fn cnn(builder: &mut Builder, [channels, height, width]: [i64; 3], classes: 
         Box::new(Activation::Relu),
         Box::new(builder.dropout(Fraction(0.5))),
     ];
-    Ok(Network { body, head: vec![Box::new(linear(builder, "10", 128, classes))] })
+    Ok(Network { body, head: vec![Box::new(builder.plain_linear("10", Size::new(128, classes), true))] })
 }
 
 fn linear(builder: &mut Builder, name: &str, inputs: i64, outputs: i64) -> Linear {
-    builder.new_linear(name, Size::new(inputs, outputs), [Origin::Uniform { inputs }, Origin::Uniform { inputs }])
+    builder.plain_linear(name, Size::new(inputs, outputs), false)
 }
 
 fn convolution(builder: &mut Builder, name: &str, inputs: i64, outputs: i64) -> Convolution {

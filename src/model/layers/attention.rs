@@ -2,9 +2,9 @@
 
 use tch::{Device, Tensor};
 
-use super::Linear;
 use super::buckets::{Bucket, Sight};
-use crate::compute::{Dropout, multiply};
+use super::{Linear, Site};
+use crate::compute::{Dropout, multiply, tracked};
 use crate::model::packing::Queries;
 use crate::model::{Pass, Stage};
 
@@ -26,11 +26,11 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// Gives outputs for the rows that `queries` names.
-    pub fn forward(&self, x: &Tensor, pass: &Pass, queries: Queries) -> Tensor {
-        let packing = pass.packing();
+    /// Gives outputs for the rows that the site's `queries` names.
+    pub fn forward(&self, x: &Tensor, pass: &Pass, site: &Site) -> Tensor {
+        let (packing, queries) = (pass.packing(), site.queries);
         let query_pass = &pass.at(queries);
-        let [mut query, mut key, value] = match &self.projections {
+        let [mut query, mut key, mut value] = match &self.projections {
             Projections::Separate([query, key, value]) => {
                 [query.forward(&packing.rows(x, queries), query_pass), key.forward(x, pass), value.forward(x, pass)]
             }
@@ -42,6 +42,17 @@ impl Attention {
         if let (Some(query_angles), Some(key_angles)) = (packing.angles(queries), packing.angles(Queries::All)) {
             (query, key) = (query_angles.rotate(&query), key_angles.rotate(&key));
         }
+
+        if let Some(recall) = pass.recall.filter(|recall| recall.is_continuing()) {
+            return self
+                .output
+                .forward(&recall.attend(site.number, [&query, &key, &value], self.head_width), query_pass);
+        }
+        if let Some(prefix) = site.prefix {
+            let learnt = tracked(pass.weights, prefix).expand([x.size()[0], -1, -1], false).chunk(2, 2);
+            (key, value) = (Tensor::cat(&[&learnt[0], &key], 1), Tensor::cat(&[&learnt[1], &value], 1));
+        }
+        pass.recall.inspect(|recall| recall.store(site.number, [&key, &value]));
 
         let plan = packing.plan(queries);
         let (query, [key, value]) =
@@ -67,12 +78,13 @@ fn attend([query, key, value]: [&Tensor; 3], bucket: &Bucket, dropout: Option<(&
     });
     // The fused kernels would draw their dropout masks from libtorch's global generator.
     if dropout.is_none() && (query.device() != Device::Cpu || bucket.keys > LONGEST_UNFUSED) {
-        let mask = (bucket.shape == Sight::Other).then(|| bucket.mask());
+        let mask = (bucket.shape == Sight::Other).then(|| bucket.mask(query.kind()));
         let is_causal = bucket.shape == Sight::Triangle;
         return Tensor::scaled_dot_product_attention(query, &key, &value, mask, 0.0, is_causal, None, false);
     }
     let scores = multiply(&(query * (head_width as f64).powf(-0.5)), &key.transpose(2, 3));
-    let weights = if bucket.shape == Sight::Everything { scores } else { scores + bucket.mask() }.softmax(-1, None);
+    let weights =
+        if bucket.shape == Sight::Everything { scores } else { scores + bucket.mask(query.kind()) }.softmax(-1, None);
     match dropout {
         Some((dropout, row_keys)) => multiply(&dropout.attention(&weights, row_keys), &value),
         None => multiply(&weights, &value),

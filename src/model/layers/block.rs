@@ -1,12 +1,10 @@
 //! A transformer block.
 
-use anyhow::{Result, ensure};
 use tch::Tensor;
 
-use super::{Activation, Attention, Embedding, Linear, Norm};
-use crate::compute::Dropout;
+use super::{Activation, Attention, Linear, Norm};
+use crate::compute::{Dropout, Param};
 use crate::model::packing::Queries;
-use crate::model::pass::Stages;
 use crate::model::{Pass, Stage};
 
 pub struct Block {
@@ -38,20 +36,19 @@ pub struct FeedForward {
     pub down: Linear,
 }
 
-/// The body of a transformer. Its last block computes only the rows that the loss reads.
-pub fn stack(embedding: Embedding, layers: usize, mut block: impl FnMut(usize) -> Result<Block>) -> Result<Stages> {
-    ensure!(layers > 0, "the model's config.json gives it no layers");
-    let mut stages: Stages = vec![Box::new(embedding)];
-    for layer in 0..layers {
-        stages.push(Box::new((block(layer)?, if layer + 1 == layers { Queries::Read } else { Queries::All })));
-    }
-    Ok(stages)
+/// A block's place in its model.
+pub struct Site {
+    pub number: usize,
+    /// The last block computes only the rows that the loss reads.
+    pub queries: Queries,
+    /// Prefix tuning's rows, each a key and then a value.
+    pub prefix: Option<Param>,
 }
 
-impl Stage for (Block, Queries) {
+impl Stage for (Block, Site) {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
-        let (Block { order, attention, feed_forward }, queries) = self;
-        let attended = attention.branch.forward(&attention.enter(x, pass, *order), pass, *queries);
+        let (Block { order, attention, feed_forward }, site @ Site { queries, .. }) = self;
+        let attended = attention.branch.forward(&attention.enter(x, pass, *order), pass, site);
         let pass = &pass.at(*queries);
         let x = attention.leave(&pass.packing().rows(x, *queries), &attended, pass, *order);
         let fed = feed_forward.branch.forward(&feed_forward.enter(&x, pass, *order), pass);

@@ -4,7 +4,6 @@
 
 use std::cell::OnceCell;
 use std::cmp::Reverse;
-use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
@@ -14,9 +13,9 @@ use crate::model::Geometry;
 /// One sequence's rows among the flattened queries and keys.
 pub struct Span {
     pub first_query: usize,
-    /// Each query's position in the sequence.
+    /// Each query's own place among the keys.
     pub positions: Vec<u32>,
-    pub keys: Range<usize>,
+    pub keys: Vec<u32>,
 }
 
 /// Sequences that attend in one call.
@@ -40,11 +39,11 @@ pub enum Sight {
 
 impl Bucket {
     /// What to add to the scores, `[sequences, 1, queries, keys]`. All layers share it.
-    pub fn mask(&self) -> &Tensor {
+    pub fn mask(&self, kind: Kind) -> &Tensor {
         self.mask.get_or_init(|| {
             let [first, end] = &self.bounds;
             let keys = Tensor::arange(self.keys, (Kind::Int64, first.device()));
-            keys.ge_tensor(first).logical_and(&keys.lt_tensor(end)).to_kind(Kind::Float).log()
+            keys.ge_tensor(first).logical_and(&keys.lt_tensor(end)).to_kind(kind).log()
         })
     }
 }
@@ -73,7 +72,7 @@ impl Plan {
             let (mut is_everything, mut is_triangle) = (true, queries == keys);
             for span in members {
                 // Filling repeats the sequence's last row. Its outputs are never read, and its keys are never seen.
-                key_rows.extend((0..keys).map(|key| (span.keys.start + key).min(span.keys.end - 1) as i64));
+                key_rows.extend((0..keys).map(|key| i64::from(span.keys[key.min(span.keys.len() - 1)])));
                 for slot in 0..queries {
                     let query = slot.min(span.positions.len() - 1);
                     let position = span.positions[query] as usize;

@@ -1,12 +1,16 @@
 use tch::Tensor;
 
-use super::Norm;
-use crate::compute::{Dropout, Param, Weights, differentiable};
+use super::{Linear, LowRank, Norm};
+use crate::compute::{Dropout, Param, Weights, differentiable, tracked};
 use crate::model::{Pass, Stage};
 
 /// The first stage of a model of text: from token ids to features.
 pub struct Embedding {
     pub tokens: Table,
+    /// Prompt tuning's features for the first positions, which take the place of their tokens'.
+    pub prompt: Option<Param>,
+    /// From the tokens' width to the model's, where they differ.
+    pub projection: Option<Linear>,
     /// With the row of position zero.
     pub positions: Option<(Table, i64)>,
     /// With its number of rows; RoBERTa has just one.
@@ -17,7 +21,7 @@ pub struct Embedding {
 
 impl Embedding {
     pub fn of_tokens(tokens: Table) -> Self {
-        Self { tokens, positions: None, segments: None, norm: None, dropout: None }
+        Self { tokens, prompt: None, projection: None, positions: None, segments: None, norm: None, dropout: None }
     }
 }
 
@@ -25,6 +29,12 @@ impl Stage for Embedding {
     fn forward(&self, ids: &Tensor, pass: &Pass) -> Tensor {
         let packing = pass.packing();
         let mut x = self.tokens.look_up(ids, pass.weights);
+        if let Some(prompt) = self.prompt {
+            let (positions, length) = (&packing.positions, packing.prompt as i64);
+            let learnt = rows_of(prompt, &positions.clamp_max(length - 1), pass.weights);
+            x = learnt.where_self(&positions.lt(length).unsqueeze(2), &x);
+        }
+        x = self.projection.forward(&x, pass);
         if let Some((table, rows)) = self.segments {
             x = x.g_add(&table.look_up(&packing.segments.clamp_max(rows - 1), pass.weights));
         }
@@ -37,23 +47,34 @@ impl Stage for Embedding {
 
 /// A `[rows, width]` parameter that is read by row.
 #[derive(Clone, Copy)]
-pub struct Table(pub Param);
+pub struct Table {
+    pub weight: Param,
+    /// Its `down` is `[rank, rows]`.
+    pub low_rank: Option<LowRank>,
+}
 
 impl Table {
-    fn look_up(self, ids: &Tensor, weights: &dyn Weights) -> Tensor {
-        let table = weights.value(self.0);
-        let (copies, _, width) = table.size3().expect("a table is [copies, rows, width]");
-        let slots = match weights.rows(self.0) {
-            Some(held) => ids.searchsorted(held, false, false, "left", None::<Tensor>),
-            None => ids.shallow_clone(),
-        };
-        let index = slots.view([copies, -1, 1]).expand([-1, -1, width], false);
-        let found = table.gather(1, &index, false).view([ids.size()[0], -1, width]);
-        let Some(target) = weights.gradient(self.0) else { return found };
-        let backward = move |gradient: &Tensor| {
-            drop(target.sum().scatter_add_(1, &index, &gradient.reshape([copies, -1, width])));
-            None
-        };
-        differentiable(&found, true, |found| (found, backward))
+    pub fn look_up(self, ids: &Tensor, weights: &dyn Weights) -> Tensor {
+        let found = rows_of(self.weight, ids, weights);
+        let Some(factors) = self.low_rank else { return found };
+        let down = tracked(weights, factors.down).expand([ids.size()[0], -1, -1], false);
+        let narrow = down.gather(2, &ids.unsqueeze(1).expand([-1, down.size()[1], -1], false), false);
+        found + factors.widen(&narrow.transpose(1, 2), weights)
     }
+}
+
+/// From `[clients, count]` to `[clients, count, width]`.
+pub(super) fn rows_of(table: Param, ids: &Tensor, weights: &dyn Weights) -> Tensor {
+    let places = match weights.rows(table) {
+        Some(held) => ids.searchsorted(held, false, false, "left", None::<Tensor>),
+        None => ids.shallow_clone(),
+    };
+    let found = weights.look_up(table, &places);
+    let Some(target) = weights.gradient(table) else { return found };
+    let backward = move |gradient: &Tensor| {
+        let mut sum = target.sum();
+        drop(sum.scatter_add_(1, &places.unsqueeze(2).expand_as(gradient), &gradient.to_kind(sum.kind())));
+        None
+    };
+    differentiable(&found, true, |found| (found, backward))
 }

@@ -2,7 +2,7 @@
 //!
 //! libtorch sees the clients as groups of channels. Channels are last in memory, so moving between the two views is free.
 
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use crate::compute::{LANES, Param, differentiable, pooled_convolution_backward, tracked};
 use crate::model::{Pass, Stage};
@@ -26,7 +26,8 @@ pub struct PooledConvolution(pub Convolution);
 impl Stage for PooledConvolution {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
         let Convolution { weight, bias } = self.0;
-        let is_sparse_faster = x.device() == Device::Cpu && (x.size()[2] as usize).is_multiple_of(LANES);
+        let is_sparse_faster =
+            (x.device(), x.kind()) == (Device::Cpu, Kind::Float) && (x.size()[2] as usize).is_multiple_of(LANES);
         let targets = pass.weights.gradient(weight).zip(pass.weights.gradient(bias)).filter(|_| is_sparse_faster);
         let Some((weight_target, bias_target)) = targets else {
             return from_groups(&into_groups(&self.0.forward(x, pass)).max_pool2d(2, 2, 0, 1, false), x);

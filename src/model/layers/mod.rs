@@ -12,10 +12,10 @@ mod rotary;
 
 pub use activation::Activation;
 pub use attention::{Attention, Projections};
-pub use block::{Block, FeedForward, NormOrder, Residual, stack};
+pub use block::{Block, FeedForward, NormOrder, Residual, Site};
 pub use buckets::{Plan, Span};
 pub use embedding::{Embedding, Table};
 pub use image::{Convolution, Flatten, PooledConvolution};
-pub use linear::{Linear, LowRank, Orientation};
+pub use linear::{Addition, ChosenOutputs, Linear, LowRank, Orientation};
 pub use norm::Norm;
 pub use rotary::{Angles, RopeSettings, Rotary};

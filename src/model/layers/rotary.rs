@@ -107,5 +107,5 @@ fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor, leading: i64) -> Tensor {
     let turned = &halves * cos.unsqueeze(3);
     drop(turned.select(3, leading).addcmul_(&halves.select(3, 1 - leading), &-sin));
     drop(turned.select(3, 1 - leading).addcmul_(&halves.select(3, leading), sin));
-    turned.reshape([clients, rows, -1])
+    turned.reshape([clients, rows, -1]).to_kind(x.kind())
 }

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::task::Verdict;
+
 /// Names without their split's prefix, and values.
 pub type Metrics = Vec<(&'static str, f64)>;
 
@@ -12,14 +14,21 @@ pub struct Tally {
     scored: usize,
     correct: usize,
     predicted: usize,
+    /// The sum over pairs.
+    margin: Option<f64>,
     /// A task's own counts. What each number stands for is up to the task.
     counts: Vec<f64>,
 }
 
 impl Tally {
-    /// `predictions` may be empty. A target of `outputs` or more is a class that the model cannot score.
-    pub(super) fn add_example(&mut self, targets: &[u32], losses: &[f32], predictions: &[u32], outputs: usize) {
+    /// A target of `outputs` or more is a class that the model cannot score.
+    pub(in crate::task) fn add_example(&mut self, targets: &[u32], verdict: &Verdict, outputs: usize) {
         self.examples += 1;
+        let Verdict { losses, predictions, margin, .. } = *verdict;
+        // A pair is one position, which is right if the first sequence is ahead.
+        let is_behind = margin.map(|margin| [u32::from(margin <= 0.0)]);
+        let (targets, predictions) = is_behind.as_ref().map_or((targets, predictions), |predicted| (&[0], predicted));
+        self.margin = margin.map(|margin| self.margin.unwrap_or(0.0) + f64::from(margin));
         for (_, loss) in targets.iter().zip(losses).filter(|(target, _)| (**target as usize) < outputs) {
             self.loss += f64::from(*loss);
             self.scored += 1;
@@ -42,6 +51,11 @@ impl Tally {
         self.loss / self.scored as f64
     }
 
+    /// The mean over pairs, if the task has them.
+    pub fn margin(&self) -> Option<f64> {
+        self.margin.map(|sum| sum / self.examples as f64)
+    }
+
     /// The share of positions that were predicted right, if the task predicts.
     pub fn accuracy(&self) -> Option<f64> {
         (self.predicted > 0).then(|| self.correct as f64 / self.predicted as f64)
@@ -56,6 +70,7 @@ impl<'a> std::iter::Sum<&'a Self> for Tally {
             sum.scored += tally.scored;
             sum.correct += tally.correct;
             sum.predicted += tally.predicted;
+            sum.margin = [sum.margin, tally.margin].into_iter().flatten().reduce(|a, b| a + b);
             tally.counts.iter().enumerate().for_each(|(number, amount)| sum.add(number, *amount));
             sum
         })

@@ -1,14 +1,21 @@
 //! What the text tasks share: the tokenizer, the length limit, and cutting text to it.
 
-use std::cmp::Reverse;
+mod exchange;
+mod layout;
+mod prompter;
+mod tokens;
+
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
+pub use self::exchange::{Exchange, predicting};
+pub use self::prompter::{Prompter, prompts_of, table_of_prompts, usual_response};
+use self::tokens::{Token, Tokens};
 use crate::data::{DataSettings, Filled, Numbered, Remarks, Row, Table};
-use crate::model::{Pretrained, Tokenizer};
+use crate::model::{NO_DECODER, Start, Tokenizer};
 
 /// `data.max_length` if it is not set and the model can read as much.
 const USUAL_LENGTH: usize = 512;
@@ -24,9 +31,11 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    pub fn new(data: &mut DataSettings, model: Option<&Pretrained>) -> Result<Self> {
-        let model =
-            model.context("`model.name`: the built-in models read images; for text, name a pretrained model")?;
+    pub fn new(data: &mut DataSettings, model: &Start) -> Result<Self> {
+        let model = model
+            .pretrained
+            .as_ref()
+            .context("`model.name`: the built-in models read images; for text, name a pretrained model")?;
         let geometry = model.geometry();
         let max_length = data.max_length.map_or(USUAL_LENGTH.min(geometry.positions), usize::from);
         let positions = geometry.positions;
@@ -36,6 +45,10 @@ impl Encoder {
         );
         data.max_length = NonZeroUsize::new(max_length);
         Ok(Self { tokenizer: Tokenizer::load(model)?, max_length, is_causal: geometry.causal })
+    }
+
+    pub fn for_decoder(data: &mut DataSettings, model: &Start) -> Result<Self> {
+        Self::new(data, model).and_then(|encoder| encoder.is_causal.then_some(encoder).context(NO_DECODER))
     }
 
     /// The model's start token, if it has one, and the text's tokens. A tokenizer needs over a hundred times a text's
@@ -70,6 +83,8 @@ impl Encoder {
             });
             Token {
                 id: encoding.get_ids()[index],
+                bytes: start..end,
+                is_reply: false,
                 field,
                 is_frame: sources[index].is_none(),
                 is_second: encoding.get_type_ids()[index] > 0,
@@ -91,71 +106,6 @@ fn blocks(mut text: &str, least_bytes: usize) -> Vec<&str> {
     }
     blocks.push(text);
     blocks
-}
-
-struct Token {
-    id: u32,
-    /// The placeholder that it came from, if it is not the template's or the model's own.
-    field: Option<usize>,
-    is_frame: bool,
-    is_second: bool,
-}
-
-/// Tokens that know which of them may be cut.
-pub struct Tokens(Vec<Token>);
-
-impl Tokens {
-    pub fn ids(&self) -> Vec<u32> {
-        self.0.iter().map(|token| token.id).collect()
-    }
-
-    pub fn length(&self) -> usize {
-        self.0.len()
-    }
-
-    /// How many cannot be cut.
-    pub fn fixed(&self) -> usize {
-        self.0.iter().filter(|token| token.field.is_none()).count()
-    }
-
-    pub fn second_segment(&self) -> Option<u32> {
-        self.0.iter().position(|token| token.is_second).map(|start| start as u32)
-    }
-
-    /// Drops what the tokenizer put after the text, for text that goes on.
-    pub fn open_ended(mut self) -> Self {
-        if let Some(last) = self.0.iter().rposition(|token| !token.is_frame) {
-            self.0.truncate(last + 1);
-        }
-        self
-    }
-
-    /// Takes tokens off the end of whichever field is longest, until `limit` are left. Says whether it took any.
-    pub fn cut_to(&mut self, limit: usize) -> Result<bool> {
-        if self.0.len() <= limit {
-            return Ok(false);
-        }
-        ensure!(
-            self.fixed() < limit,
-            "`data.max_length` leaves no room beside the template's {} own tokens; raise it",
-            self.fixed()
-        );
-        let mut lengths = Vec::new();
-        for field in self.0.iter().filter_map(|token| token.field) {
-            lengths.resize(lengths.len().max(field + 1), 0);
-            lengths[field] += 1;
-        }
-        let mut kept: Vec<usize> = lengths.clone();
-        for _ in limit..self.0.len() {
-            // Ties fall as in transformers' `longest_first`.
-            let longest = (0..kept.len()).max_by_key(|&field| (kept[field], Reverse(lengths[field]), Reverse(field)));
-            kept[longest.expect("some tokens may be cut")] -= 1;
-        }
-        self.0.retain(|token| {
-            token.field.is_none_or(|field| kept[field].checked_sub(1).map(|left| kept[field] = left).is_some())
-        });
-        Ok(true)
-    }
 }
 
 /// What became of one row: something or nothing, and what to tell the user of it.

@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use super::entities::{entities, is_entity_tag, marks_entities};
-use super::tally::ratio;
-use super::text::{Converted, Encoder, convert};
-use super::{Content, Dataset, Example, Metrics, Tally, Trainer};
 use crate::compute::Seed;
 use crate::data::{Classes, DataSettings, Format, Label, Labeller, Numbered, Remarks, Splits, Table, Texts};
-use crate::model::{Head, Pretrained, Sequence};
+use crate::model::{Head, Sequence, Start};
+use crate::task::metrics::entities::{entities, is_entity_tag, marks_entities};
+use crate::task::metrics::ratio;
+use crate::task::text::{Converted, Encoder, convert};
+use crate::task::{Content, Dataset, Example, Metrics, Tally, Trainer, Verdict};
 
 const USUAL_WORDS: &[&str] = &["tokens", "words", "text", "sentence"];
 const USUAL_TAGS: &[&str] = &["tags", "ner_tags", "labels", "label"];
@@ -26,10 +27,10 @@ const PREDICTED: usize = 1;
 const BOTH: usize = 2;
 
 impl Trainer for Tagging {
-    fn prepare(&self, data: &mut DataSettings, model: Option<&Pretrained>, seed: Seed) -> Result<Dataset> {
+    fn prepare(&self, data: &mut DataSettings, model: &Start, seed: Seed) -> Result<Dataset> {
         data.allow_only(&["text", "label", "labels", "max_length"], "tagging")?;
         let encoder = Encoder::new(data, model)?;
-        let mut labeller = Labeller::new(data.labels.as_deref(), model.map(Pretrained::classes).unwrap_or_default());
+        let mut labeller = Labeller::new(data.labels.as_deref(), model.classes.clone(), model.is_final);
         let examples = Splits::load(data, Some(Format::Conll), seed, |rows, data, remarks| {
             let (rows, (contents, tags)): (Vec<_>, (Vec<_>, Vec<_>)) =
                 sentences(rows.table()?, data, &encoder, remarks)?.into_iter().unzip();
@@ -43,19 +44,22 @@ impl Trainer for Tagging {
                 refuse_stray_tag(&tags)?;
             }
             let mut numbers = labeller.number(&tags, remarks)?.into_iter();
-            let example = |(content, length)| Example { content, targets: numbers.by_ref().take(length).collect() };
+            let example = |(content, length)| Example::new(content, numbers.by_ref().take(length).collect());
             Ok(rows.into_iter().zip(contents.into_iter().zip(lengths).map(example)).collect())
         })?;
-        Ok(Dataset { examples, classes: labeller.finish(), images: None })
+        Ok(Dataset { examples, classes: labeller.finish(), ..Dataset::default() })
     }
 
-    fn head(&self, classes: &Classes) -> Head {
-        Head::Token(classes.predictable().to_vec())
+    fn head(&self, dataset: &Dataset) -> Head {
+        Head::Token(dataset.classes.predictable().to_vec())
     }
 
-    fn count(&self, targets: &[u32], predictions: &[u32], classes: &Classes, tally: &mut Tally) {
-        let [expected, found] =
-            [targets, predictions].map(|tags| entities(tags.iter().map(|&tag| &*classes.names[tag as usize])));
+    fn describe(&self, example: &Example, verdict: &Verdict, classes: &Classes) -> Value {
+        json!({"prediction": names(verdict.predictions, classes), "tags": names(&example.targets, classes)})
+    }
+
+    fn count(&self, example: &Example, verdict: &Verdict, classes: &Classes, tally: &mut Tally) {
+        let [expected, found] = [&example.targets, verdict.predictions].map(|tags| entities(names(tags, classes)));
         tally.add(TRUE, expected.len() as f64);
         tally.add(PREDICTED, found.len() as f64);
         tally.add(BOTH, found.iter().filter(|entity| expected.contains(entity)).count() as f64);
@@ -74,6 +78,10 @@ impl Trainer for Tagging {
         metrics.push(("accuracy", tally.accuracy().unwrap_or_default()));
         metrics
     }
+}
+
+fn names<'a>(tags: &[u32], classes: &'a Classes) -> Vec<&'a str> {
+    tags.iter().map(|&tag| &*classes.names[tag as usize]).collect()
 }
 
 type Sentence = (Content, Vec<Label>);

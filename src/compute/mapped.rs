@@ -1,0 +1,37 @@
+//! Tensors that lie in files, so that the processes of a host share their memory.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::FromRawFd;
+use std::path::Path;
+
+use memmap2::{Mmap, MmapMut, MmapOptions};
+use tch::{Device, Kind, Tensor};
+
+pub fn map_file(path: &Path) -> io::Result<Mmap> {
+    // SAFETY: model files are replaced by renaming, not rewritten in place.
+    unsafe { Mmap::map(&File::open(path)?) }
+}
+
+/// The file's bytes, which must not be written to. The mapping lasts as long as the process.
+pub fn map_tensor(file: &File) -> io::Result<Tensor> {
+    // SAFETY: as above, and the mapping is never undone.
+    unsafe {
+        let map = Box::leak(Box::new(MmapOptions::new().map(file)?));
+        Ok(Tensor::from_blob(map.as_ptr(), &[map.len() as i64], &[1], Kind::Uint8, Device::Cpu))
+    }
+}
+
+/// A new file in memory, with its bytes to fill. It has no name, and so goes with the last process that holds it.
+pub fn memory_file(length: usize) -> io::Result<(File, MmapMut)> {
+    // SAFETY: the descriptor is new, and no other process knows the file yet.
+    unsafe {
+        let file = match libc::memfd_create(c"fedmpi-weights".as_ptr(), libc::MFD_CLOEXEC) {
+            -1 => return Err(io::Error::last_os_error()),
+            descriptor => File::from_raw_fd(descriptor),
+        };
+        file.set_len(length as u64)?;
+        let map = MmapOptions::new().len(length).map_mut(&file)?;
+        Ok((file, map))
+    }
+}

@@ -1,0 +1,165 @@
+//! Finding the model that an experiment names.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::adapter::Adapter;
+use super::adapter::peft::{self, SavedAdapter};
+use super::pretrained::{CONFIG, Pretrained, read_json};
+use super::stored::{self, Stored};
+use super::{Head, ImageFormat, ModelSettings, architectures, hub, tokenizer};
+
+/// Where a model's definition and weights are.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Source {
+    /// The architecture, if it is one of ours and not one of transformers'.
+    built_in: Option<String>,
+    /// Absent for a model that starts at random.
+    folder: Option<PathBuf>,
+    adapter: Option<PathBuf>,
+}
+
+/// What is known of a model before its task's data is read.
+#[derive(Default)]
+pub struct Start {
+    /// Absent for a built-in model.
+    pub pretrained: Option<Pretrained>,
+    /// Those of the head that it was saved with, in order.
+    pub classes: Vec<String>,
+    /// The images that it was trained on.
+    pub images: Option<ImageFormat>,
+    /// Whether the data must fit these, and cannot replace them.
+    pub is_final: bool,
+}
+
+impl ModelSettings {
+    /// Finds the model, downloading what the hub's cache lacks, and fills in the settings that depend on it.
+    /// A folder must already have an absolute path.
+    pub fn resolve(&mut self) -> Result<Source> {
+        let mut source = Source { built_in: self.names_built_in().then(|| self.name.clone()), ..Source::default() };
+        if source.built_in.is_none() {
+            source.folder = Some(locate(&self.name).context("`model.name`")?);
+            source.adapter = source.folder.take_if(|folder| folder.join(peft::CONFIG).exists());
+        }
+        let saved = source.adapter.as_deref().map(SavedAdapter::read).transpose()?;
+        ensure!(saved.is_some() || self.base.is_none(), "`model.base` is for a `model.name` that is an adapter");
+        if let Some(saved) = &saved {
+            self.base = self.base.take().or(saved.base.clone());
+            let base = self.base.as_ref().context("the adapter does not name its base model; set `model.base`")?;
+            source.folder = Some(locate(base).context("the adapter's base model, which `model.base` can replace")?);
+        }
+        if let Some(folder) = &source.folder {
+            let config: Value = read_json(&folder.join(CONFIG))?;
+            let known = architectures::BUILT_IN.iter().find(|(name, _)| config["model_type"] == *name);
+            source.built_in = known.map(|(name, _)| name.to_string());
+        }
+        self.resolve_adapter(&source, saved.map(|saved| saved.adapter))?;
+        ensure!(
+            self.quantisation.is_none() || self.adapter.is_some() || self.is_final && !source.is_built_in(),
+            "`model.quantisation` is for weights that do not train; add a `model.adapter`"
+        );
+        Ok(source)
+    }
+
+    fn resolve_adapter(&mut self, source: &Source, mut saved: Option<Adapter>) -> Result<()> {
+        if let Some(Adapter::Lora(lora)) = &mut saved {
+            lora.dropout = self.dropout.unwrap_or(lora.dropout);
+        }
+        self.adapter = self.adapter.take().or(saved.clone());
+        let Some(adapter) = &mut self.adapter else { return Ok(()) };
+        let Some(folder) = source.folder.as_ref().filter(|_| !source.is_built_in()) else {
+            bail!("`model.adapter`: {} is not a pretrained transformer, so there is nothing to adapt", self.name)
+        };
+        let model = Pretrained::open(folder)?;
+        adapter.resolve(model.architecture).context("`model.adapter`")?;
+        let (taken, positions) = (adapter.virtual_tokens().iter().sum::<usize>(), model.geometry().positions);
+        ensure!(taken < positions, "`model.adapter.tokens` is {taken}, and the model reads at most {positions} in all");
+        ensure!(
+            saved.is_none_or(|saved| saved.has_the_form_of(adapter)),
+            "`model.adapter` is not the adapter in {}; leave it out to train that one on, or merge that one first with `fedmpi export`",
+            self.name
+        );
+        Ok(())
+    }
+}
+
+fn locate(name: &str) -> Result<PathBuf> {
+    let path = Path::new(name);
+    // peft notes a base model's folder as it was typed.
+    if path.is_absolute() || path.join(CONFIG).exists() {
+        path.read_dir().with_context(|| format!("cannot read the folder {name}"))?;
+        return Ok(std::path::absolute(path)?);
+    }
+    hub::fetch(name).with_context(|| name.to_owned())
+}
+
+impl Source {
+    pub fn is_built_in(&self) -> bool {
+        self.built_in.is_some()
+    }
+
+    pub(super) fn built_in(&self) -> Option<&str> {
+        self.built_in.as_deref()
+    }
+
+    pub fn start(&self, settings: &ModelSettings) -> Result<Start> {
+        let pretrained = self.folder.as_deref().filter(|_| !self.is_built_in()).map(Pretrained::open).transpose()?;
+        let virtual_tokens = settings.adapter.as_ref().map(Adapter::virtual_tokens).unwrap_or_default();
+        let config = self.saved_config()?;
+        let names = serde_json::from_value::<BTreeMap<usize, String>>(config["id2label"].clone());
+        let mut classes: Vec<String> = names.map(|names| names.into_values().collect()).unwrap_or_default();
+        if let Some(folder) = self.adapter.as_ref().filter(|folder| !folder.join(CONFIG).exists()) {
+            // peft saves a head without its classes' names.
+            let count = SavedAdapter::read(folder)?.classes.filter(|&count| count != classes.len());
+            classes = count.map_or(classes, |count| (0..count).map(|class| class.to_string()).collect());
+        }
+        Ok(Start {
+            pretrained: pretrained.map(|model| Pretrained { adapter: self.adapter.clone(), virtual_tokens, ..model }),
+            classes,
+            images: serde_json::from_value(config["images"].clone())
+                .context("the model's config.json is not as expected")?,
+            is_final: settings.is_final,
+        })
+    }
+
+    /// The head that an adapter was saved with.
+    pub fn adapters_head(&self, classes: Vec<String>) -> Result<Head> {
+        let folder = self.adapter.as_ref().context("it is a whole model already")?;
+        Ok(match SavedAdapter::read(folder)?.task.as_deref() {
+            Some("SEQ_CLS") => Head::Example(classes),
+            Some("TOKEN_CLS") => Head::Token(classes),
+            Some("CAUSAL_LM") | None => Head::NextToken,
+            Some(other) => bail!("the adapter's task, {other}, is not implemented"),
+        })
+    }
+
+    /// For each key that names a folder: the folder, and its files that decide what the model computes.
+    pub fn files(&self) -> Result<Vec<(&'static str, &Path, Vec<PathBuf>)>> {
+        let mut found = Vec::new();
+        for (key, folder) in ["model.name", "model.base"].into_iter().zip(self.adapter.iter().chain(&self.folder)) {
+            let weights = match Some(folder) == self.adapter.as_ref() {
+                true => [peft::CONFIG, peft::WEIGHTS].map(String::from).into(),
+                false => stored::file_names(folder)?,
+            };
+            let names = [CONFIG].into_iter().chain(tokenizer::FILES).chain(weights.iter().map(String::as_str));
+            found.push((key, &**folder, names.map(|name| folder.join(name)).filter(|path| path.exists()).collect()));
+        }
+        Ok(found)
+    }
+
+    pub(super) fn stored(&self) -> Result<Stored> {
+        let mut stored = self.folder.as_deref().map(Stored::open).transpose()?.unwrap_or_default();
+        self.adapter.iter().try_for_each(|folder| stored.overlay(folder))?;
+        Ok(stored)
+    }
+
+    /// The adapter's, or else the model's.
+    fn saved_config(&self) -> Result<Value> {
+        let path = self.adapter.iter().chain(&self.folder).map(|folder| folder.join(CONFIG)).find(|path| path.exists());
+        path.map_or(Ok(Value::Null), |path| read_json(&path))
+    }
+}

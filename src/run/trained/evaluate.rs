@@ -1,0 +1,112 @@
+//! Scoring a run's model on a file.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use tch::Tensor;
+
+use super::{Trained, spare_gpu_memory};
+use crate::cluster::Seat;
+use crate::compute::{Frozen, Plain};
+use crate::data::{DataSettings, Split};
+use crate::model::{Model, ModelSettings};
+use crate::run::{Registries, durable};
+use crate::task::{Evaluator, Learner, Metrics, Pick, Reference, Tally, Verdict};
+
+/// Examples between two reports of progress.
+const RUN: usize = 512;
+
+pub struct Assessment {
+    pub examples: usize,
+    /// The loss, and then the task's own.
+    pub metrics: Metrics,
+    pub predictions: PathBuf,
+}
+
+impl Trained {
+    /// On a file or, without one, on the run's test data. `progress` hears how many examples are done, and of how many.
+    pub fn evaluate(
+        &self,
+        file: Option<&Path>,
+        predictions: Option<&Path>,
+        seat: &Seat,
+        registries: &Registries,
+        mut progress: impl FnMut(usize, usize),
+    ) -> Result<Assessment> {
+        let run = self
+            .run
+            .as_ref()
+            .with_context(|| format!("{} is not a run's folder, and so names no task", self.settings.name))?;
+        let (own, seed) = (self.experiment.data.clone(), self.experiment.seed);
+        ensure!(file.is_some() || own.test.is_some(), "the run has no test data; name a file to score");
+        let (mut data, split) = match file {
+            Some(file) => (
+                DataSettings { train: file.to_owned(), test: None, validation: None, limit: None, ..own },
+                Split::Train,
+            ),
+            None => (own, Split::Test),
+        };
+        let name = file.map_or("test".into(), |file| file.file_stem().unwrap_or_default().to_string_lossy());
+        let predictions = std::path::absolute(
+            predictions.map_or_else(|| run.join(format!("predictions/{name}.jsonl")), Path::to_owned),
+        )?;
+        ensure!(
+            predictions.canonicalize().ok() != Some(data.train.canonicalize().unwrap_or_default()),
+            "the predictions would replace the data; name another file for them"
+        );
+
+        let trainer = registries.tasks.build(&mut self.experiment.task.clone()).context("`task`")?;
+        let dataset = trainer.prepare(&mut data, &self.source.start(&self.settings)?, seed)?;
+        let (examples, devices) = (dataset.examples.get(split), seat.devices());
+        let origins =
+            if file.is_some() { &dataset.examples.provenance.origins } else { &dataset.examples.test_origins };
+        let mut picks = Vec::from_iter(examples.iter().zip(0..).map(|(example, number)| Pick::new(example, 0, number)));
+        let with_model = |settings: &ModelSettings,
+                          act: &mut dyn FnMut(&Learner, &Evaluator, &Frozen) -> Result<()>| {
+            let mut settings = ModelSettings { is_final: true, ..settings.clone() };
+            let source = settings.resolve()?;
+            let model = Model::new(&settings, &source, trainer.head(&dataset), dataset.images.as_ref(), seed)?;
+            let learner = Learner::new(&*trainer, &model, &dataset, &devices);
+            act(
+                &learner,
+                &Evaluator::new(&learner, spare_gpu_memory(&model, seat))?,
+                &model.frozen_weights(&learner.spread, None)?,
+            )
+        };
+        if trainer.pair_loss().is_some() {
+            with_model(&self.experiment.model, &mut |learner, evaluator, frozen| {
+                Reference::new(learner, frozen)?
+                    .inspect(|reference| drop(reference.fill(learner, evaluator, picks.iter_mut().collect())));
+                Ok(())
+            })
+            .context("the model that the run started from, which is its reference")?;
+        }
+        let (mut tally, mut lines) = (Tally::default(), vec![String::new(); picks.len()]);
+        with_model(&self.settings, &mut |learner, evaluator, frozen| {
+            let weights = Plain::new(&learner.model.layout, frozen, &Tensor::from_slice::<f32>(&[]));
+            let mut record = |pick: &Pick, verdict: Verdict| {
+                let (mut own, origin) = (Tally::default(), origins[pick.owner]);
+                [&mut tally, &mut own].into_iter().for_each(|tally| learner.count(pick.example, &verdict, tally));
+                let mut line = json!({"row": origin.row});
+                origin.part.inspect(|&part| line["part"] = part.into());
+                if let Value::Object(described) = trainer.describe(pick.example, &verdict, &dataset.classes) {
+                    described.into_iter().for_each(|(key, value)| line[key] = value);
+                }
+                line["loss"] = (own.loss() as f32).to_string().parse().unwrap_or_default();
+                lines[pick.owner] = format!("{line}\n");
+            };
+            for (some, done) in picks.chunks(RUN).zip((0..).step_by(RUN)) {
+                progress(done, picks.len());
+                evaluator.assess(learner, some, &weights, &mut record)?;
+            }
+            Ok(())
+        })?;
+        std::fs::create_dir_all(predictions.parent().unwrap_or(run))
+            .with_context(|| format!("cannot write {}", predictions.display()))?;
+        ensure!(!predictions.is_dir(), "{} is a folder; name a file for the predictions", predictions.display());
+        durable::replace_text(&predictions, &lines.concat())?;
+        let metrics = [vec![("loss", tally.loss())], trainer.metrics(&tally, &dataset.classes)].concat();
+        Ok(Assessment { examples: picks.len(), metrics, predictions })
+    }
+}

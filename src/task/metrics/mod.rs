@@ -1,0 +1,8 @@
+//! Counting what a model got right, in ways that several tasks share.
+
+pub mod confusion;
+pub mod entities;
+pub mod overlap;
+mod tally;
+
+pub use tally::{Metrics, Tally, ratio};
