@@ -10,6 +10,7 @@ import gzip
 import itertools
 import json
 import math
+import string
 import sys
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 TOLERANCE = 1e-4
+ALPHABET = f"\n !\"&'(),-.{string.digits}:;>?{string.ascii_uppercase}[]{string.ascii_lowercase}}}"
 Settings = dict[str, Any]
 Metrics = dict[str, float]
 
@@ -76,11 +78,21 @@ def images(folder: Path, data: Settings) -> Metrics:
     """Score a built-in model, as an `nn.Sequential`, on gzipped IDX files."""
     config, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     shape, names = config["images"]["shape"], list(config["id2label"].values())
-    if config["model_type"] == "mlp":
-        body = [nn.Flatten(), nn.LazyLinear(200), nn.ReLU(), nn.LazyLinear(200), nn.ReLU()]
-    else:
-        body = [nn.LazyConv2d(32, 3), nn.ReLU(), nn.LazyConv2d(64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)]
-        body += [nn.Flatten(), nn.LazyLinear(128), nn.ReLU(), nn.Dropout(0.5)]
+
+    def convolution(channels: int, side: int, padding: int = 0) -> list[nn.Module]:
+        return [nn.LazyConv2d(channels, side, padding=padding), nn.ReLU()]
+
+    def hidden(width: int) -> list[nn.Module]:
+        return [nn.LazyLinear(width), nn.ReLU()]
+
+    pool, flat, plain = nn.MaxPool2d(2), nn.Flatten(), [*convolution(32, 3), *convolution(64, 3)]
+    body = {
+        "mlp": [flat, *hidden(200), *hidden(200)],
+        "cnn": [*plain, pool, nn.Dropout(0.25), flat, *hidden(128), nn.Dropout(0.5)],
+        "cnn_fashion": [*plain, pool, flat, *hidden(128)],
+        "cnn_mnist": [*convolution(16, 5, 2), pool, *convolution(32, 5, 2), pool, flat],
+        "lenet": [*convolution(6, 5), pool, *convolution(16, 5), pool, flat, *hidden(120), *hidden(84)],
+    }[config["model_type"]]
     model = nn.Sequential(*body, nn.LazyLinear(len(names))).eval()
     model.load_state_dict(weights)
     pixels = torch.frombuffer(bytearray(gzip.decompress(Path(data["test"]).read_bytes())[16:]), dtype=torch.uint8)
@@ -107,14 +119,29 @@ def tagging(folder: Path, data: Settings) -> Metrics:
     expected, found = [row[data["label"]] for row in rows], []
     for words in (row[data["text"]] for row in rows):
         inputs = tokenizer(words, is_split_into_words=True, return_tensors="pt")
-        classes = model(**inputs).logits[0].argmax(1).tolist()
+        # A prompt's own positions come first.
+        classes = model(**inputs).logits[0, -inputs.input_ids.shape[1] :].argmax(1).tolist()
         found.append([model.config.id2label[classes[inputs.word_ids().index(word)]] for word in range(len(words))])
     names = ["f1", "precision", "recall", "accuracy"]
     return {name: getattr(seqeval.metrics, f"{name}_score")(expected, found) for name in names}
 
 
+def characters(folder: Path, data: Settings) -> Metrics:
+    """Score `char_lstm` on texts, each with a line break after it."""
+    layers = {"embedding": nn.Embedding(80, 8), "lstm": nn.LSTM(8, 256, 2), "output": nn.Linear(256, 80)}
+    model, rows = nn.ModuleDict(layers), read_rows(Path(data["test"]))
+    model.load_state_dict(load_file(folder / "model.safetensors"))
+    texts = [torch.tensor([ALPHABET.index(letter) for letter in fill(data["text"], row) + "\n"]) for row in rows]
+    scores = torch.cat([model.output(model.lstm(model.embedding(ids[:-1]))[0]) for ids in texts])
+    targets = torch.cat([ids[1:] for ids in texts])
+    accuracy = (scores.argmax(1) == targets).double().mean()
+    return {"loss": float(nn.functional.cross_entropy(scores, targets)), "accuracy": float(accuracy)}
+
+
 def lm(folder: Path, data: Settings) -> Metrics:
     """Score responses, or whole texts, each with the end token after it."""
+    if json.loads((folder / "config.json").read_text())["model_type"] == "char_lstm":
+        return characters(folder, data)
     (model, tokenizer), loss, count = load(folder, "CausalLM"), 0.0, 0
     for row in read_rows(Path(data["test"])):
         ids = tokenizer(fill(data.get("prompt") or data["text"], row)).input_ids
@@ -122,7 +149,8 @@ def lm(folder: Path, data: Settings) -> Metrics:
         if "prompt" in data:
             ids += tokenizer(fill(data["response"], row), add_special_tokens=False).input_ids
         ids = torch.tensor([*ids, tokenizer.eos_token_id])
-        loss += nn.functional.cross_entropy(model(ids[None]).logits[0, first - 1 : -1], ids[first:], reduction="sum")
+        scores = model(input_ids=ids[None], attention_mask=torch.ones_like(ids[None])).logits[0, -len(ids) :]
+        loss += nn.functional.cross_entropy(scores[first - 1 : -1], ids[first:], reduction="sum")
         count += len(ids) - first
     return {"loss": float(loss / count), "perplexity": math.exp(loss / count)}
 

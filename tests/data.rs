@@ -7,7 +7,6 @@ use std::fs;
 use common::{Scratch, assert_says, fixture, text_experiment};
 use fedmpi::compute::Seed;
 use fedmpi::data::Split;
-use fedmpi::model::Pretrained;
 use fedmpi::settings::Choice;
 use serde_json::{Value, json};
 
@@ -197,10 +196,11 @@ fn folders_of_images_are_read_with_their_class_names() {
 fn lm_examples(name: &str, content: &str, mut data: Value) -> Vec<String> {
     let scratch = Scratch::new();
     data["train"] = json!(scratch.write(name, content));
-    let (model, trainer) =
-        (Pretrained::open(&fixture("gpt2-next")).unwrap(), fedmpi::task::registry().build(&mut Choice::bare("lm")));
-    let dataset = trainer.unwrap().prepare(&mut serde_json::from_value(data).unwrap(), Some(&model), Seed(0)).unwrap();
-    let tokenizer = tokenizers::Tokenizer::from_file(model.folder.join("tokenizer.json")).unwrap();
+    let (mut settings, trainer) =
+        (common::reference::settings_of("gpt2-next"), fedmpi::task::registry().build(&mut Choice::bare("lm")));
+    let model = settings.resolve().unwrap().start(&settings).unwrap();
+    let dataset = trainer.unwrap().prepare(&mut serde_json::from_value(data).unwrap(), &model, Seed(0)).unwrap();
+    let tokenizer = tokenizers::Tokenizer::from_file(fixture("gpt2-next").join("tokenizer.json")).unwrap();
     let show = |example: &fedmpi::task::Example| {
         let sequence = &example.sequences()[0];
         let (given, rest) = sequence.tokens.split_at(sequence.read[0] as usize + 1);

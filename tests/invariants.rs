@@ -151,3 +151,33 @@ fn another_seed_gives_another_run() {
     let scratch = Scratch::new();
     assert!(scratch.run(&pairs(), 1, &["seed=1"]).distance(&scratch.run(&pairs(), 1, &[])) > 1e-3);
 }
+
+#[test]
+fn ranks_and_groups_agree_on_characters_and_on_changed_images() {
+    let scratch = Scratch::new();
+    let mut characters = text_experiment("lm", "", json!({"max_length": 30, "limit": 24}));
+    characters["model"] = json!({"name": "char_lstm"});
+    let mut images = scratch.image_experiment("cnn_mnist");
+    images["data"]["augment"] = json!(["crop", "flip"]);
+    for (experiment, other) in [(characters, "client.lr=0"), (images, "data.augment=[]")] {
+        let alone = scratch.run(&experiment, 1, &["group_size=1"]);
+        scratch.run(&experiment, 3, &["group_size=5"]).assert_agrees_with(&alone);
+        assert!(alone.last("test_accuracy") > 0.0 && scratch.run(&experiment, 1, &[other]).distance(&alone) > 1e-4);
+    }
+}
+
+#[test]
+fn groups_agree_where_only_the_weights_or_only_the_biases_train() {
+    let scratch = Scratch::new();
+    for (experiment, frozen) in [
+        (tags(), "model.frozen=[weight]"),
+        (tags(), "model.frozen=[bias]"),
+        (scratch.image_experiment("cnn"), "model.frozen=[weight]"),
+    ] {
+        scratch.run(&experiment, 1, &[frozen, "group_size=5"]).assert_agrees_with(&scratch.run(
+            &experiment,
+            1,
+            &[frozen, "group_size=1"],
+        ));
+    }
+}

@@ -107,7 +107,7 @@ fn dpo_has_the_loss_and_the_gradient_of_trl() {
         // The case's batch is the second client's.
         let examples = dataset.examples.get(Split::Train);
         let mut group = [&examples[1..3], examples]
-            .map(|own| Vec::from_iter(own.iter().map(|example| Pick::new(example, 0, own.len() / 4))));
+            .map(|own| Vec::from_iter(own.iter().map(|example| Pick::new(example, None, own.len() / 4))));
         let reference = Reference::new(&learner, &frozen).unwrap().unwrap();
         assert_eq!(
             reference

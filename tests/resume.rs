@@ -36,7 +36,12 @@ fn stateful_experiments(rounds: usize) -> Vec<Value> {
     private["compression"] = json!({"kind": "quantise", "error_feedback": true});
     let mut pairs = text_experiment("dpo", "llama-next", json!({"prompt": "text"}));
     (pairs["rounds"], pairs["client"]["steps"]) = (rounds.into(), 1.into());
-    vec![keeping, central, private, pairs]
+    // Some of its rounds have no client.
+    let mut replayed = tagging(rounds);
+    (replayed["algorithm"], replayed["clients_per_round"]) =
+        (json!({"kind": "decomfl", "perturbations": 2, "hiso": {}}), 1.into());
+    replayed["client"] = json!({"momentum": 0.5, "drop_probability": 0.3});
+    vec![keeping, central, private, pairs, replayed]
 }
 
 #[test]
@@ -130,6 +135,22 @@ fn a_signal_saves_the_last_complete_round_and_the_run_goes_on_from_there() {
         assert_says(&resumed.said, "of 250 are done already");
         resumed.assert_identical_to(&scratch.run(&experiment, ranks, &[]));
     }
+}
+
+#[test]
+fn a_signal_saves_only_the_log_of_a_run_that_replays_and_that_is_enough() {
+    let (scratch, experiment) = (Scratch::new(), stateful_experiments(300).pop().unwrap());
+    let command = |every: &str| scratch.run_command("run", &experiment, 3, &["evaluate_every=100", every]);
+    // The first job saves no values, the second some, and the third none again.
+    for every in ["checkpoint.every=1000", "checkpoint.every=7", "checkpoint.every=1000"] {
+        let mut job = Job::start(&scratch, "run", command(every));
+        job.await_round(job.rounds() + 9);
+        job.signal_launcher("USR1");
+        assert_eq!(job.end().0, Some(75));
+    }
+    let resumed = scratch.finish("run", command("checkpoint.every=1000"));
+    assert_says(&resumed.said, "from the checkpoint's log");
+    resumed.assert_identical_to(&scratch.run(&experiment, 3, &["evaluate_every=100"]));
 }
 
 #[test]

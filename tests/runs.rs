@@ -137,7 +137,7 @@ fn the_shipped_experiments_learn_with_tiny_models_in_place_of_their_own() {
             "demo.yaml" | "tagging.yaml" => vec![model("bert-example")],
             "instructions.yaml" | "preferences.yaml" => vec![model("llama-next")],
             "plain_text.yaml" => vec![model("gpt2-next")],
-            "fashion_mnist.yaml" => vec![images.clone(), "partition.clients=10".into()],
+            "fashion_mnist.yaml" | "decomfl.yaml" => vec![images.clone(), "partition.clients=10".into()],
             _ => panic!("{name} has no stand-in"),
         };
         let mut command = scratch.command(1, &["run", file.to_str().unwrap(), "--output", &name]);

@@ -69,7 +69,7 @@ impl Case {
     }
 
     fn picks(&self, numbers: &[usize]) -> Vec<Pick<'_>> {
-        numbers.iter().map(|&number| Pick::new(&self.examples[number], 0, 0)).collect()
+        numbers.iter().map(|&number| Pick::new(&self.examples[number], None, 0)).collect()
     }
 
     fn score_gap(&self) -> f64 {

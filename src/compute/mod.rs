@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod changes;
+mod directions;
 mod dropout;
 mod gpus;
 mod gradient;
@@ -12,6 +13,7 @@ mod mapped;
 mod matmul;
 mod optimizer;
 mod order;
+mod point;
 mod pooled;
 mod precision;
 mod quantised;
@@ -22,6 +24,7 @@ mod saved;
 mod weights;
 
 pub use changes::Changes;
+pub use directions::Direction;
 pub use dropout::{Dropout, row_key};
 pub use gpus::{Card, Gpus, prove_usable};
 pub use gradient::{Gradient, differentiable, multiply};
@@ -32,7 +35,8 @@ pub use mapped::{map_file, map_tensor, memory_file};
 pub use matmul::{Write, product, product_into};
 pub use optimizer::{Descent, Optimizer, Rule};
 pub use order::{largest_places, mean_of_sorted, rows_of, squared_distances};
-pub use pooled::{LANES, pooled_convolution_backward};
+pub use point::{Inertia, Point, Shift, Stride};
+pub use pooled::{LANES, max_pool, pooled_convolution_backward};
 pub use precision::{LossScale, Precision};
 pub use quantised::{BLOCK, Quantisation, Quantised};
 pub use random::{Purpose, Seed, random_vector};

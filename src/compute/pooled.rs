@@ -1,4 +1,4 @@
-//! The backward pass of a convolution that a max-pool follows, on a CPU.
+//! A max-pool on a CPU, and the backward pass of the convolution before it.
 //!
 //! The gradient that leaves a pool is at least three quarters zeros, and more after ReLU and dropout. libtorch would
 //! write out the zeros and multiply them all; this visits the rest alone.
@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use multiversion::multiversion;
 use tch::Tensor;
 
-use super::host::{download, host_values};
+use super::host::{download, for_each_chunk, host_slice, host_values};
 use super::libtorch::parallel_for;
 
 /// The input channels must be a multiple of this.
@@ -24,6 +24,35 @@ struct Sizes {
     kernel: [usize; 2],
     outputs: usize,
     pooled_width: usize,
+}
+
+/// The largest of each two by two square of `[images, channels, height, width]`, for a pass with no way back. libtorch
+/// would also write down where each was.
+pub fn max_pool(input: &Tensor) -> Tensor {
+    let input = input.permute([0, 2, 3, 1]).contiguous();
+    let (images, height, width, channels) = input.size4().expect("images have four dimensions");
+    let mut pooled = Tensor::empty([images, height / 2, width / 2, channels], (input.kind(), input.device()));
+    let (values, sizes) = (host_slice(&input), [width as usize, channels as usize]);
+    let (each, each_pooled) = (values.len() / images as usize, pooled.numel() / images as usize);
+    for_each_chunk(host_values(&mut pooled), each_pooled, |at, pooled| {
+        pool_image(&values[at / each_pooled * each..], sizes, pooled)
+    });
+    pooled.permute([0, 3, 1, 2])
+}
+
+#[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
+fn pool_image(image: &[f32], sizes: [usize; 2], pooled: &mut [f32]) {
+    let ([width, channels], mut upright) = (sizes, vec![0.0; sizes[0] * sizes[1]]);
+    // Unlike `max`, this keeps a NaN, by which divergence shows.
+    let larger = |a: f32, b: f32| if a > b || a.is_nan() { a } else { b };
+    for (pooled, rows) in pooled.chunks_mut(width / 2 * channels).zip(image.chunks(2 * width * channels)) {
+        let (upper, lower) = rows.split_at(width * channels);
+        upright.iter_mut().zip(upper.iter().zip(lower)).for_each(|(own, (&a, &b))| *own = larger(a, b));
+        for (pooled, pair) in pooled.chunks_exact_mut(channels).zip(upright.chunks_exact(2 * channels)) {
+            let (left, right) = pair.split_at(channels);
+            pooled.iter_mut().zip(left.iter().zip(right)).for_each(|(own, (&a, &b))| *own = larger(a, b));
+        }
+    }
 }
 
 /// The gradients of `input`, `[images, channels, height, width]`, and of `weight`, for a stride of one and no padding.

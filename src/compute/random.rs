@@ -32,6 +32,7 @@ pub enum Purpose {
     Rounding = 12,
     PrivacyNoise = 13,
     Sampling = 14,
+    Directions = 15,
 }
 
 impl Seed {

@@ -57,5 +57,6 @@ fn dot(left: &[f32], right: &[f32]) -> f32 {
     }
     let quarters: [f32; 4] =
         std::array::from_fn(|lane| (lanes[lane] + lanes[lane + 8]) + (lanes[lane + 4] + lanes[lane + 12]));
-    quarters.into_iter().chain(left_rest.iter().zip(right_rest).map(|(left, right)| left * right)).sum()
+    let rest: f32 = left_rest.iter().zip(right_rest).map(|(left, right)| left * right).sum();
+    (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]) + rest
 }

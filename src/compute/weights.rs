@@ -18,7 +18,7 @@ pub trait Weights {
     /// Each client's rows of a table at its `places`, `[clients, count]`.
     fn look_up(&self, param: Param, places: &Tensor) -> Tensor {
         let Weight { kept: Kept::Plain(table), usage } = self.weight(param) else { panic!("no table is quantised") };
-        usage.cast(&gather_rows(&table, places))
+        usage.cast(&gather_rows(&table, &places.to(table.device())))
     }
 
     /// Where the parameter's gradient goes, if it is being trained.
@@ -32,7 +32,7 @@ pub trait Weights {
     }
 }
 
-pub(super) fn gather_rows(table: &Tensor, places: &Tensor) -> Tensor {
+fn gather_rows(table: &Tensor, places: &Tensor) -> Tensor {
     let (copies, _, width) = table.size3().expect("a table is [copies, rows, width]");
     let index = places.reshape([copies, -1, 1]).expand([-1, -1, width], false);
     table.gather(1, &index, false).view([places.size()[0], -1, width])

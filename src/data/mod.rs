@@ -1,5 +1,6 @@
 //! File formats to rows, and partitions. Knows nothing of models.
 
+mod augmentation;
 mod classes;
 pub mod dialogue;
 mod field;
@@ -11,6 +12,7 @@ mod settings;
 mod splits;
 mod table;
 
+pub use augmentation::{Augmentation, augment};
 pub use classes::{Classes, Label, Labeller};
 pub use field::{Field, Filled};
 pub use formats::{Format, Images, Rows, files_of, read_table};

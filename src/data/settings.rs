@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::augmentation::Augmentation;
 use super::formats::Format;
 use crate::settings::parse_percentage;
 
@@ -28,6 +29,7 @@ pub struct DataSettings {
     /// Scales every image to this side.
     pub image_size: Option<NonZeroUsize>,
 
+    pub augment: Option<Vec<Augmentation>>,
     pub text: Option<Texts>,
     pub label: Option<Name>,
     /// The classes, in order.
@@ -51,6 +53,7 @@ impl DataSettings {
     /// Fails if a key that only some tasks read is set, and is not among those that the `reader` does read.
     pub fn allow_only(&self, keys: &[&str], reader: &str) -> anyhow::Result<()> {
         let given = [
+            ("augment", self.augment.is_some()),
             ("text", self.text.is_some()),
             ("label", self.label.is_some()),
             ("labels", self.labels.is_some()),

@@ -23,7 +23,7 @@ pub fn steps<'a>(
     while steps.len() < count {
         examples.shuffle(&mut order);
         for step in examples.chunks(size).take(per_pass.min(count - steps.len())) {
-            steps.push(step.iter().map(|example| Pick::new(example, dropout.random(), owner)).collect());
+            steps.push(step.iter().map(|example| Pick::new(example, Some(dropout.random()), owner)).collect());
         }
     }
     steps

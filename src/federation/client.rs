@@ -59,8 +59,13 @@ impl Default for ClientSettings {
 }
 
 impl ClientSettings {
-    /// Fills in the defaults that depend on the model.
-    pub fn resolve(&mut self, is_built_in: bool, has_adapter: bool) -> Result<()> {
+    /// Fills in the defaults that depend on the model and the algorithm.
+    pub fn resolve(&mut self, is_built_in: bool, has_adapter: bool, has_gradients: bool) -> Result<()> {
+        if !has_gradients {
+            self.steps = self.steps.or(self.epochs.is_none().then_some(NonZeroUsize::MIN));
+            self.optimizer.get_or_insert(Rule::Sgd {});
+            self.lr.get_or_insert(NonNegative(if is_built_in || has_adapter { 1e-4 } else { 1e-6 }));
+        }
         ensure!(self.epochs.is_none() || self.steps.is_none(), "`client`: give `epochs` or `steps`, not both");
         self.epochs = self.epochs.or(self.steps.is_none().then_some(NonZeroUsize::MIN));
         let rule = *self.optimizer.get_or_insert(if is_built_in { Rule::Sgd {} } else { Rule::adamw() });

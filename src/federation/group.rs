@@ -12,7 +12,7 @@ use super::population::Population;
 use super::state::State;
 use super::store::Held;
 use super::worker::Worker;
-use crate::compute::{Changes, LossScale, Optimizer, Replicas, add_scaled, upload};
+use crate::compute::{Changes, Layout, LossScale, Optimizer, Replicas, add_scaled, upload};
 use crate::task::{Pick, Tally};
 
 /// A tensor with a row for each member is in the order of [`Self::clients`].
@@ -23,7 +23,8 @@ pub struct Group<'a> {
     pub(super) members: Vec<(Member, Held)>,
     /// For each member, the examples of each step. No member has more steps than the one before it.
     pub(super) steps: Vec<Vec<Vec<Pick<'a>>>>,
-    pub(super) downlink: &'a State,
+    /// The round's model.
+    pub downlink: &'a State,
     /// What the round adds to each shared buffer.
     pub(super) additions: &'a [(&'static str, Tensor)],
 }
@@ -46,6 +47,10 @@ pub struct Trained {
 impl Group<'_> {
     pub fn clients(&self) -> impl Iterator<Item = usize> {
         self.members.iter().map(|(member, _)| member.client)
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.worker.learner.model.layout
     }
 
     /// `[members, 1]`, on the device.

@@ -41,7 +41,7 @@ impl Memory {
         let longest = train.iter().map(|example| model.activation_bytes(example.rows())).max().unwrap_or(0);
         let activations = longest.saturating_mul(settings.batch_size.get().min(train.len()));
         let splits = [Split::Train, Split::Validation, Split::Test];
-        Self {
+        let memory = Self {
             base: RUNTIME_BYTES
                 + splits.iter().flat_map(|&split| dataset.examples.get(split)).map(Example::bytes).sum::<usize>(),
             aggregation: bytes(
@@ -51,6 +51,15 @@ impl Memory {
             per_client: bytes(trainable * (2 + descent.buffers() + 2 * kept)) + activations,
             disk: bytes(trainable * kept)
                 .saturating_mul(population.count().min(cohort.saturating_mul(population.rounds))),
+        };
+        let Some(replay) = method.algorithm.replay() else { return memory };
+        // Each rank has one state, and a client that takes several steps has a copy of it. No activation is kept.
+        let (state, steps) = (bytes(trainable * (1 + replay.buffers(&descent).len())), replay.shape(1, population)[0]);
+        Self {
+            aggregation: state,
+            weights: model.frozen_bytes() + state * steps.min(2) + bytes(trainable * references),
+            per_client: (activations / if model.forgets_activations() { 2 } else { model.body.len() }).max(1),
+            ..memory
         }
     }
 }

@@ -8,7 +8,7 @@ use super::stages::aggregators::{self, Aggregator, Defence};
 use super::stages::attacks::{self, Adversary, Attack, Reach};
 use super::stages::{Compression, Privacy, PrivacySettings};
 use super::{
-    Algorithm, ClientSettings, Cohort, Group, Guarantee, Member, Population, Roster, Selection, ServerSettings, State,
+    Algorithm, ClientSettings, Cohort, Group, Guarantee, Member, Population, Roster, Selection, ServerSettings,
     Trained, Weighting,
 };
 use crate::compute::{Descent, Purpose};
@@ -133,6 +133,12 @@ impl Method {
                 "`algorithm: {algorithm}` has no server and sends nothing, so `{key}` has nothing to act on; leave it out"
             );
         }
+        let is_ours = |(key, is_set): &&(&str, bool)| *is_set && ["server", "compression"].contains(key);
+        if let Some((key, _)) = exchanges.iter().find(is_ours).filter(|_| self.algorithm.replay().is_some()) {
+            bail!(
+                "`algorithm: {algorithm}` sends a few scalars, from which everyone takes the same step, so `{key}` has nothing to act on; leave it out"
+            );
+        }
         if self.defence.is_some() {
             ensure!(
                 !is_weighted,
@@ -187,6 +193,12 @@ impl Method {
     /// Whether rank 0 needs each uplink, and not only their sum.
     pub(super) fn gathers(&self) -> bool {
         self.is_robust() || self.attack(Reach::Cohort).is_some()
+    }
+
+    /// The buffers that workers have beside the values, with their first values.
+    pub(super) fn sent_buffers(&self, descent: &Descent) -> Vec<(&'static str, f64)> {
+        let replayed = self.algorithm.replay().map(|replay| replay.buffers(descent)).unwrap_or_default();
+        self.algorithm.shared().iter().map(|&name| (name, 0.0)).chain(replayed).collect()
     }
 
     /// How many buffers each client remembers.
@@ -263,35 +275,54 @@ impl Method {
         Ok(trained)
     }
 
-    /// On rank 0: passes the uplinks through the server's stages, and moves the model. `received` is each member's
-    /// uplink if the method gathers, and else their weighted sum. It gives the places of those that were discarded.
-    pub(super) fn conclude(
+    /// On rank 0: passes the uplinks through the server's stages. `received` is each member's uplink if the method
+    /// gathers, and else their weighted sum. It gives their aggregate, unless there is nothing to move the model by, and
+    /// the places of those that were discarded.
+    pub(super) fn aggregate(
         &self,
-        state: &mut State,
         received: &Tensor,
         cohort: &Cohort,
         population: &Population,
-    ) -> Result<Vec<usize>> {
+    ) -> Result<(Option<Tensor>, Vec<usize>)> {
         if cohort.members.is_empty() && self.privacy.is_none() {
-            return Ok(Vec::new());
+            return Ok((None, Vec::new()));
         }
         if let (Some(attack), attackers @ [_, ..]) = (self.attack(Reach::Cohort), &cohort.attackers()[..]) {
             attack.forge(received, attackers, &mut population.seed.stream(Purpose::Forgery, [cohort.round, 0]));
         }
         let shares = || Tensor::from_slice(&Vec::from_iter(cohort.members.iter().map(|member| member.share)));
         let (aggregate, discarded) = match &self.defence {
-            Some(defence) => defence.aggregate(received)?,
+            Some(defence) => defence.aggregate_each(
+                received,
+                self.algorithm.replay().map_or(1, |replay| replay.shape(cohort.round, population)[0]),
+            )?,
             None if self.gathers() => (received.tr().mv(&shares()), Vec::new()),
             None => (received.shallow_clone(), Vec::new()),
         };
-        let aggregate = aggregate.to(state.values.device());
         self.privacy.iter().for_each(|privacy| privacy.add_noise(&aggregate, population, cohort.round));
-        self.server.step(state, &self.algorithm.conclude(aggregate, cohort, population));
-        Ok(discarded)
+        Ok((Some(self.algorithm.conclude(aggregate, cohort, population)), discarded))
+    }
+
+    /// How many numbers a client sends, for a model with this many trainable values.
+    pub(super) fn uplink_length(&self, values: usize, round: usize, population: &Population) -> usize {
+        self.algorithm.replay().map_or(values, |replay| replay.shape(round, population).iter().product())
+    }
+
+    /// Of a round with a whole cohort. In the long run, every client reads a log once.
+    pub fn usual_traffic(&self, values: usize, population: &Population) -> Traffic {
+        let cohort = population.clients.per_round;
+        match self.algorithm.replay().map(|replay| replay.shape(1, population)) {
+            Some([steps, each]) => Traffic {
+                up: cohort * steps * each * size_of::<f32>(),
+                down: population.count() * steps * (each * size_of::<f32>() + size_of::<u64>())
+                    + cohort * steps * size_of::<u64>(),
+            },
+            None => self.traffic(values, [cohort, 0, 0]),
+        }
     }
 
     /// Of a cohort, for a model with this many trainable values.
-    pub fn traffic(&self, values: usize, [members, attackers, dropped]: [usize; 3]) -> Traffic {
+    pub(super) fn traffic(&self, values: usize, [members, attackers, dropped]: [usize; 3]) -> Traffic {
         if self.algorithm.roster() != Roster::Cohort {
             return Traffic::default();
         }

@@ -1,17 +1,21 @@
 //! The round. Rank 0 gives orders, and every rank, rank 0 too, carries each one out through the same code.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
 use super::cohort::deal;
 use super::leads::Leads;
 use super::worker::{Inbox, Report, Worker};
-use super::{Cohort, Held, Index, Member, Method, Population, State, Traffic};
+use super::{Cohort, Held, Index, Journal, Member, Method, Population, State, Traffic};
 use crate::cluster::World;
-use crate::compute::{all_finite, host_values};
+use crate::compute::{all_finite, download, host_values};
 use crate::data::Split;
+use crate::model::Model;
 use crate::task::{Example, Tally};
+
+/// Rounds between two checks that ranks which replay still have the same values.
+const ROUNDS_A_CHECK: usize = 20;
 
 /// One worker's clients, in ascending order.
 type Hand = Vec<(Member, Held)>;
@@ -20,6 +24,13 @@ type Hand = Vec<(Member, Held)>;
 enum Order {
     /// Take rank 0's trainable values, and the buffers that the algorithm shares.
     Receive,
+    /// Take the model's starting values from its files.
+    Begin,
+    /// Move the state by a round's aggregated scalars.
+    Replay {
+        round: usize,
+        scalars: Vec<f32>,
+    },
     Train {
         round: usize,
         hands: Vec<Hand>,
@@ -49,9 +60,12 @@ pub struct Federation<'a> {
     world: &'a World,
     population: Population<'a>,
     method: &'a Method,
+    model: &'a Model,
+    /// Present if the algorithm's rounds are replayed.
+    journal: Option<Journal<'a>>,
     /// Absent on rank 0, unless it is the only rank.
     worker: Option<Worker<'a>>,
-    /// On the worker's device, or else in host memory.
+    /// On the worker's device, unless there is none or rounds are replayed.
     state: State,
     /// Only rank 0 has it.
     index: Index,
@@ -65,15 +79,29 @@ impl<'a> Federation<'a> {
         world: &'a World,
         population: Population<'a>,
         method: &'a Method,
+        model: &'a Model,
         worker: Option<Worker<'a>>,
         state: &State,
         index: Index,
     ) -> Self {
-        let mut state = state.to(worker.as_ref().map_or(Device::Cpu, |worker| worker.learner.device));
-        for name in method.algorithm.shared() {
-            drop(state.update(name, 0.0, Tensor::shallow_clone));
+        let journal = method.algorithm.replay().map(|replay| Journal::new(replay, &model.layout, population));
+        let mut state =
+            state.to(worker.as_ref().filter(|_| journal.is_none()).map_or(Device::Cpu, |worker| worker.learner.device));
+        for (name, initial) in method.sent_buffers(&population.descent()) {
+            drop(state.update(name, initial, Tensor::shallow_clone));
         }
-        Self { world, population, method, worker, new_leads: state.leads(), state, index, are_workers_current: false }
+        Self {
+            world,
+            population,
+            method,
+            model,
+            journal,
+            worker,
+            new_leads: state.leads(),
+            state,
+            index,
+            are_workers_current: false,
+        }
     }
 
     pub fn state(&self) -> &State {
@@ -95,19 +123,16 @@ impl<'a> Federation<'a> {
         self.new_leads = reports.iter().flat_map(|report| report.leads.clone()).collect();
         self.state.note_leads(&self.new_leads, self.population.examples.len());
 
-        let discarded = self
-            .conclude(&cohort, &reports, inbox)
-            .map_err(|error| anyhow!("round {round}: {error:#}; {}", self.method.remedy()))?;
+        let (discarded, traffic) = self.conclude(&cohort, &reports, inbox).with_context(|| format!("round {round}"))?;
         let held: Index = reports
             .iter()
             .filter(|report| !report.held.is_empty())
             .map(|report| (report.client, report.held.clone()))
             .collect();
         self.index.extend(held.clone());
-        let counts = [cohort.members.len(), cohort.attackers().len(), cohort.dropped.len()];
         Ok(Round {
             discarded: discarded.into_iter().map(|place| cohort.members[place].client).collect(),
-            traffic: self.method.traffic(self.state.values.numel(), counts),
+            traffic,
             tallies: reports.into_iter().map(|report| report.tally).collect(),
             cohort,
             held,
@@ -136,6 +161,8 @@ impl<'a> Federation<'a> {
         loop {
             match self.world.share(|| unreachable!("only rank 0 gives orders"))? {
                 Order::Receive => self.receive(),
+                Order::Begin => self.state.values = self.model.starting_values()?,
+                Order::Replay { round, scalars } => self.replay(round, &scalars)?,
                 Order::Train { round, hands, leads } => drop(self.train_hands(round, &hands, &leads)?),
                 Order::Evaluate(split) => drop(self.score_split(split)?),
                 Order::EvaluateClients => drop(self.score_clients()?),
@@ -144,38 +171,78 @@ impl<'a> Federation<'a> {
         }
     }
 
-    /// Moves the model, and gives the places of the uplinks that were discarded.
-    fn conclude(&mut self, cohort: &Cohort, reports: &[Report], inbox: Inbox) -> Result<Vec<usize>> {
+    /// Moves the model, and gives the places of the uplinks that were discarded, and the round's traffic.
+    fn conclude(&mut self, cohort: &Cohort, reports: &[Report], inbox: Inbox) -> Result<(Vec<usize>, Traffic)> {
+        let remedy = self.method.remedy();
         // An attacker's own training does not count, and a robust rule leaves out whoever failed.
         let mut honest =
             reports.iter().zip(&cohort.members).filter(|(_, member)| !member.attacks && !self.method.is_robust());
         if let Some((Report { client, .. }, _)) = honest.find(|(report, _)| !report.tally.loss().is_finite()) {
-            bail!("the loss of client {client} is no longer finite");
+            bail!("the loss of client {client} is no longer finite; {remedy}");
         }
-        let discarded = self.method.conclude(&mut self.state, &inbox.uplinks, cohort, &self.population)?;
-        for (name, addition) in inbox.additions {
-            drop(self.state.update(name, 0.0, |buffer| addition + buffer));
-        }
-        self.are_workers_current = false;
+        let (aggregate, discarded) = self
+            .method
+            .aggregate(&inbox.uplinks, cohort, &self.population)
+            .map_err(|error| anyhow!("{error:#}; {remedy}"))?;
+        let traffic = if let Some(journal) = &mut self.journal {
+            ensure!(aggregate.iter().all(all_finite), "the clients' scalars are no longer finite; {remedy}");
+            let (round, length) = (cohort.round, self.method.uplink_length(0, cohort.round, &self.population));
+            let scalars = aggregate.map_or_else(|| vec![f32::NAN; length], |aggregate| download(&aggregate));
+            let traffic = journal.record(&mut self.state, cohort, &scalars);
+            self.announce(Order::Replay { round, scalars: scalars.clone() })?;
+            self.replay(round, &scalars).map(|()| traffic)?
+        } else {
+            let device = self.state.values.device();
+            aggregate.inspect(|change| self.method.server.step(&mut self.state, &change.to(device)));
+            for (name, addition) in inbox.additions {
+                drop(self.state.update(name, 0.0, |buffer| addition + buffer));
+            }
+            self.are_workers_current = false;
+            self.method.traffic(
+                self.state.values.numel(),
+                [cohort.members.len(), cohort.attackers().len(), cohort.dropped.len()],
+            )
+        };
         if !all_finite(&self.state.values) {
             let worst = reports.iter().max_by(|a, b| a.tally.loss().total_cmp(&b.tally.loss()));
-            let Report { client, .. } = worst.context("the model is no longer finite")?;
-            bail!("the model is no longer finite, and client {client} had the largest loss");
+            let culprit =
+                worst.map(|report| format!(", and client {} had the largest loss", report.client)).unwrap_or_default();
+            bail!("the model is no longer finite{culprit}; {remedy}");
         }
-        Ok(discarded)
+        Ok((discarded, traffic))
+    }
+
+    fn replay(&mut self, round: usize, scalars: &[f32]) -> Result<()> {
+        self.journal.as_ref().expect("the algorithm replays").apply(&mut self.state, round, scalars);
+        if self.world.size() > 1
+            && (round == 1 || round.is_multiple_of(ROUNDS_A_CHECK) || round == self.population.rounds)
+        {
+            let digests = self.world.collect(self.model.layout.digest(&self.state.values))?;
+            if let Some(rank) = digests.iter().position(|digest| *digest != digests[0]) {
+                bail!(
+                    "rank {rank} has drifted to another model than rank 0's; give all hosts the same fedmpi and the same model's files"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Tells the other ranks what comes next, after sending them the model if theirs is old.
     fn announce(&mut self, order: Order) -> Result<()> {
         if !std::mem::replace(&mut self.are_workers_current, true) && self.world.size() > 1 {
-            self.world.share(|| Ok(Order::Receive))?;
-            self.receive();
+            if self.journal.is_some() && Journal::is_empty(&self.state) {
+                self.world.share(|| Ok(Order::Begin))?;
+            } else {
+                self.world.share(|| Ok(Order::Receive))?;
+                self.receive();
+            }
         }
         self.world.share(|| Ok(order)).map(drop)
     }
 
     fn receive(&self) {
-        let shared = self.method.algorithm.shared().iter().map(|name| &self.state.buffers[*name]);
+        let shared =
+            self.method.sent_buffers(&self.population.descent()).into_iter().map(|(name, _)| &self.state.buffers[name]);
         for mut tensor in [&self.state.values].into_iter().chain(shared).map(Tensor::shallow_clone) {
             let is_on_host = tensor.device() == Device::Cpu;
             let mut host = if is_on_host {
@@ -198,9 +265,17 @@ impl<'a> Federation<'a> {
             .collect();
         clients.retain(|&(_, rank)| world.is_root() || rank == world.rank());
         clients.sort_unstable();
-        let rows = || Tensor::empty([clients.len() as i64, values.size()[0]], (Kind::Float, Device::Cpu));
+        let length = self.method.uplink_length(values.numel(), round, &self.population) as i64;
+        let rows = || Tensor::empty([clients.len() as i64, length], (Kind::Float, Device::Cpu));
         let additions = self.method.algorithm.shared().iter().map(|&name| (name, values.zeros_like())).collect();
-        let inbox = Inbox { uplinks: if self.method.gathers() { rows() } else { values.zeros_like() }, additions };
+        let inbox = Inbox {
+            uplinks: if self.method.gathers() {
+                rows()
+            } else {
+                values.new_zeros([length], (Kind::Float, values.device()))
+            },
+            additions,
+        };
 
         let train = |worker: &Worker| worker.train(round, &hands[self.own_place()], leads, &self.state, &inbox);
         let reports = world.collect(self.worker.as_ref().map(train).transpose()?.unwrap_or_default())?;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use tch::{Device, Tensor};
 
-/// Rank 0 replaces these tensors and never changes one in place, since a checkpoint may be reading it.
+/// Rank 0 replaces these tensors and never changes one in place, since a checkpoint may be reading it. The
+/// exception is the values and buffers of an algorithm that replays, which a checkpoint can rebuild from the notes.
 pub struct State {
     /// The model's trainable values.
     pub values: Tensor,

@@ -43,6 +43,9 @@ pub struct Worker<'a> {
     population: Population<'a>,
     method: &'a Method,
     group_size: usize,
+    /// What a pass may take.
+    room: usize,
+    memory: Memory,
     evaluator: Evaluator,
     reference: Option<Reference>,
 }
@@ -67,7 +70,11 @@ impl<'a> Worker<'a> {
             (learner.model, Memory::estimate(learner.model, learner.trainer, learner.dataset, &population, method));
         // Half of what the weights leave is kept for the scores, for libtorch's scratch space and for error in the estimate.
         let on_gpu = gpu_memory.map(|bytes| bytes.saturating_sub(memory.weights / learner.spread.devices.len()) / 2);
-        let fitting = on_gpu.unwrap_or(GROUP_BYTES_ON_CPU) / memory.per_client;
+        // Perturbed weights are made anew for each pass, which is worth sharing among more clients.
+        let shared_work =
+            if method.algorithm.replay().is_some() { model.layout.trainable_values() as usize * 2 } else { 0 };
+        let room = on_gpu.unwrap_or(GROUP_BYTES_ON_CPU.max(shared_work));
+        let fitting = room / memory.per_client;
         // Some of libtorch's GPU kernels count a tensor's values in 32 bits.
         let fitting = fitting.min(i32::MAX as usize / model.layout.trainable_values() as usize);
         if let Some(bytes) = on_gpu {
@@ -78,11 +85,19 @@ impl<'a> Worker<'a> {
             evaluator: Evaluator::new(&learner, on_gpu)?,
             reference: Reference::new(&learner, &frozen)?,
             frozen,
+            room,
+            memory,
             learner,
             population,
             method,
             store,
         })
+    }
+
+    /// How many copies of the model can take this many clients' batches forward in one pass.
+    pub(super) fn copies_that_fit(&self, clients: usize) -> usize {
+        let weights = self.learner.model.layout.trainable_values() as usize * size_of::<f32>();
+        (self.room / (clients * self.memory.per_client + weights)).max(1)
     }
 
     /// Trains the hand's clients in groups.
@@ -134,10 +149,10 @@ impl<'a> Worker<'a> {
     pub(super) fn evaluate(&self, sets: &[Vec<&Example>], values: &Tensor) -> Result<Vec<Tally>> {
         let (learner, mut tallies) = (&self.learner, vec![Tally::default(); sets.len()]);
         let of_set =
-            |(owner, set): (usize, &Vec<_>)| Vec::from_iter(set.iter().map(|&example| Pick::new(example, 0, owner)));
+            |(owner, set): (usize, &Vec<_>)| Vec::from_iter(set.iter().map(|&example| Pick::new(example, None, owner)));
         let mut picks: Vec<Pick> = sets.iter().enumerate().flat_map(of_set).collect();
         self.refer(picks.iter_mut());
-        let weights = Plain::new(&learner.model.layout, &self.frozen, values);
+        let weights = Plain::new(&learner.model.layout, &self.frozen, &values.to(learner.device));
         self.evaluator.assess(learner, &picks, &weights, |pick, verdict| {
             learner.count(pick.example, &verdict, &mut tallies[pick.owner])
         })?;

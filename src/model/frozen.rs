@@ -10,14 +10,13 @@ use tch::{Device, Kind, Tensor};
 
 use super::builder::Role;
 use super::origin::Origin;
+use super::stored::RUN;
 use super::{Model, Spread};
 use crate::compute::{
     BLOCK, Frozen, Kept, Param, Quantisation, Quantised, Usage, host_bytes, host_bytes_mut, host_slice, map_tensor,
     memory_file,
 };
 
-/// Values that are converted at a time.
-const RUN: usize = 1 << 18;
 const ALIGNMENT: usize = 64;
 
 /// How a frozen parameter is kept.

@@ -30,11 +30,13 @@ use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
 pub use self::adapter::{Adapter, Ia3, Lora, Virtual};
+use self::architectures::BuiltIn;
 pub use self::architectures::NO_DECODER;
 use self::builder::{Builder, Built};
 pub use self::chat::ChatTemplate;
 pub use self::export::SHARD_BYTES;
 pub use self::generation::{Continuation, GenerationSettings, Generator, Prompt};
+use self::origin::Origin;
 pub use self::packing::{Geometry, Packing, Sequence};
 use self::pass::Stages;
 pub use self::pass::{Pass, Stage};
@@ -136,25 +138,25 @@ impl Model {
         images: Option<&ImageFormat>,
         seed: Seed,
     ) -> Result<Self> {
-        let (Start { pretrained, classes, .. }, stored) = (source.start(settings)?, source.stored()?);
-        let mut builder = Builder::new(settings, &stored, classes == head.classes());
-        let network = match (&pretrained, source.built_in().zip(images)) {
-            (Some(model), _) => model.blueprint.build(&mut builder, &head)?,
-            (None, Some((name, images))) => {
-                architectures::built_in(name, &mut builder, images.shape, head.classes().len())?
-            }
-            (None, None) => anyhow::bail!("`model.name`: {} reads images, and this task gives text", settings.name),
-        };
-        let built = builder.finish()?;
-        let geometry = pretrained
-            .as_ref()
-            .map(Pretrained::geometry)
+        let (start, stored) = (source.start(settings)?, source.stored()?);
+        let geometry = start
+            .geometry()
             .map(|geometry| Geometry { reads_first: !geometry.causal && matches!(head, Head::Example(_)), ..geometry });
         let outputs = match (&head, &geometry) {
             (Head::NextToken, Some(geometry)) => geometry.vocabulary,
             _ => head.classes().len(),
         };
         ensure!(outputs > 0, "the model has nothing to predict");
+        let mut builder = Builder::new(settings, &stored, start.classes == head.classes());
+        let network = match (&start.pretrained, start.built_in.as_deref().and_then(architectures::built_in), images) {
+            (Some(model), ..) => model.blueprint.build(&mut builder, &head)?,
+            (_, Some(BuiltIn::Images(build)), Some(images)) => {
+                build(&mut builder, images.shape.map(|size| size as i64), outputs as i64)?
+            }
+            (_, Some(BuiltIn::Characters(build)), None) => build(&mut builder, outputs as i64)?,
+            _ => anyhow::bail!("`model.name`: {} does not read what this task gives", settings.name),
+        };
+        let (built, Start { pretrained, built_in, .. }) = (builder.finish()?, start);
         Ok(Self {
             layout: built.layout.clone(),
             body: network.body,
@@ -169,7 +171,7 @@ impl Model {
             built,
             stored,
             pretrained,
-            built_in: source.built_in().map(String::from),
+            built_in,
             head_kind: head,
             images: images.cloned(),
         })
@@ -179,15 +181,24 @@ impl Model {
     pub fn starting_values(&self) -> Result<Tensor> {
         let flat = Tensor::empty([self.layout.trainable_values()], (Kind::Float, Device::Cpu));
         for (view, (param, _)) in self.layout.views(&flat.unsqueeze(0), None).into_iter().zip(self.layout.iter()) {
-            if let Some(view) = view {
-                view.get(0).copy_(&self.first_value(param)?);
+            match (view, &self.built.origins[param.index()]) {
+                // A whole copy of a large table would stay with the allocator.
+                (Some(view), Origin::Stored(name)) => {
+                    for (mut run, start) in
+                        view.view(-1).split(stored::RUN as i64, 0).into_iter().zip((0..).step_by(stored::RUN))
+                    {
+                        run.copy_(&self.stored.read(name, start..start + run.numel())?);
+                    }
+                }
+                (Some(view), _) => view.get(0).copy_(&self.first_value(param)?),
+                (None, _) => {}
             }
         }
         Ok(flat)
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::load(self.pretrained.as_ref().context("the model reads no text")?)
+        Tokenizer::load(self.pretrained.as_ref().context("only a pretrained transformer generates text")?)
     }
 
     pub fn has_dropout(&self) -> bool {

@@ -9,9 +9,10 @@ use serde_json::Value;
 
 use super::adapter::Adapter;
 use super::adapter::peft::{self, SavedAdapter};
+use super::architectures::{self, BuiltIn, char_lstm};
 use super::pretrained::{CONFIG, Pretrained, read_json};
 use super::stored::{self, Stored};
-use super::{Head, ImageFormat, ModelSettings, architectures, hub, tokenizer};
+use super::{Geometry, Head, ImageFormat, ModelSettings, Tokenizer, hub, tokenizer};
 
 /// Where a model's definition and weights are.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,14 +27,36 @@ pub struct Source {
 /// What is known of a model before its task's data is read.
 #[derive(Default)]
 pub struct Start {
-    /// Absent for a built-in model.
+    /// One of these two is present.
     pub pretrained: Option<Pretrained>,
+    pub built_in: Option<String>,
     /// Those of the head that it was saved with, in order.
     pub classes: Vec<String>,
     /// The images that it was trained on.
     pub images: Option<ImageFormat>,
     /// Whether the data must fit these, and cannot replace them.
     pub is_final: bool,
+}
+
+impl Start {
+    /// Present for a model of text.
+    pub fn geometry(&self) -> Option<Geometry> {
+        let reads_characters =
+            matches!(self.built_in.as_deref().and_then(architectures::built_in), Some(BuiltIn::Characters(_)));
+        self.pretrained.as_ref().map(Pretrained::geometry).or(reads_characters.then(char_lstm::geometry))
+    }
+
+    /// Of a model of text.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        self.pretrained.as_ref().map_or_else(|| Tokenizer::of_characters(char_lstm::ALPHABET), Tokenizer::load)
+    }
+
+    /// For something that only they can do.
+    pub fn require_transformer(&self, what: &str) -> Result<()> {
+        self.built_in
+            .as_ref()
+            .map_or(Ok(()), |name| bail!("`model.name`: {what} needs a pretrained transformer, not {name}"))
+    }
 }
 
 impl ModelSettings {
@@ -102,10 +125,6 @@ impl Source {
         self.built_in.is_some()
     }
 
-    pub(super) fn built_in(&self) -> Option<&str> {
-        self.built_in.as_deref()
-    }
-
     pub fn start(&self, settings: &ModelSettings) -> Result<Start> {
         let pretrained = self.folder.as_deref().filter(|_| !self.is_built_in()).map(Pretrained::open).transpose()?;
         let virtual_tokens = settings.adapter.as_ref().map(Adapter::virtual_tokens).unwrap_or_default();
@@ -119,6 +138,7 @@ impl Source {
         }
         Ok(Start {
             pretrained: pretrained.map(|model| Pretrained { adapter: self.adapter.clone(), virtual_tokens, ..model }),
+            built_in: self.built_in.clone(),
             classes,
             images: serde_json::from_value(config["images"].clone())
                 .context("the model's config.json is not as expected")?,

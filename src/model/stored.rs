@@ -19,6 +19,9 @@ use crate::compute::{host_bytes_mut, kind_of, map_file, map_tensor};
 pub const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 
+/// Values that are read at a time, where a whole tensor is not needed.
+pub const RUN: usize = 1 << 18;
+
 /// The tensors of a model's folder, not yet read.
 #[derive(Default)]
 pub struct Stored {

@@ -28,6 +28,7 @@ pub struct Tokenizer {
     named_tokens: Map<String, Value>,
     unknown: Option<String>,
     vocabulary: usize,
+    alphabet: Option<&'static str>,
 }
 
 impl Tokenizer {
@@ -71,7 +72,45 @@ impl Tokenizer {
         let special =
             inner.get_added_tokens_decoder().into_iter().filter_map(|(id, token)| token.special.then_some(id));
         let special = special.chain(ends.clone()).collect();
-        Ok(Self { ends, special, chat_template, named_tokens, unknown: unknown.map(String::from), vocabulary, inner })
+        Ok(Self {
+            ends,
+            special,
+            chat_template,
+            named_tokens,
+            unknown: unknown.map(String::from),
+            vocabulary,
+            inner,
+            alphabet: None,
+        })
+    }
+
+    /// The first character ends a document, and the last stands for any that the alphabet lacks.
+    pub fn of_characters(alphabet: &'static str) -> Result<Self> {
+        let vocabulary: Map<String, Value> =
+            alphabet.chars().zip(0..).map(|(letter, id)| (letter.into(), id.into())).collect();
+        let unknown = alphabet.chars().last().map(String::from);
+        let model = serde_json::json!({"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": unknown});
+        let inner = serde_json::json!({"model": model, "decoder": {"type": "Fuse"}})
+            .to_string()
+            .parse()
+            .map_err(|error| anyhow!("{error}"))?;
+        let named_tokens = Map::from_iter([("eos_token".to_owned(), alphabet[..1].into())]);
+        let (special, vocabulary) = (HashSet::from([0]), alphabet.len());
+        Ok(Self {
+            inner,
+            ends: vec![0],
+            special,
+            chat_template: None,
+            named_tokens,
+            unknown,
+            vocabulary,
+            alphabet: Some(alphabet),
+        })
+    }
+
+    /// Whether it reads single characters, and not all of these.
+    pub fn lacks_characters_of(&self, text: &str) -> bool {
+        self.alphabet.is_some_and(|alphabet| !text.chars().all(|letter| alphabet.contains(letter)))
     }
 
     /// With byte offsets, and with the model's own start and separator tokens if `framed`.

@@ -16,6 +16,7 @@ use super::identity::{Identity, digest};
 use super::{durable, lock};
 use crate::compute::{Layout, read_tensor, write_tensors};
 use crate::federation::{Index, State, Store};
+use crate::model::Model;
 
 /// Raise this, and migrate in [`Manifest::read`], when a released manifest would no longer be read as it was meant.
 const FORMAT: u64 = 2;
@@ -31,6 +32,9 @@ pub struct Manifest {
     pub round: usize,
     /// The model's trainable values and the server's buffers, by name. Before the first round there are none to store.
     server: BTreeMap<String, Stored>,
+    /// The round that those are of, if it is an earlier one. The notes then have the log to replay.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server_round: Option<usize>,
     #[serde(default)]
     notes: BTreeMap<String, Stored>,
     /// Folders that should hold this round's model, and may not yet.
@@ -52,6 +56,7 @@ impl Manifest {
             format: FORMAT,
             round: 0,
             server: BTreeMap::new(),
+            server_round: None,
             notes: BTreeMap::new(),
             unwritten_models: Vec::new(),
             identity,
@@ -76,14 +81,17 @@ impl Manifest {
         }
         let manifest: Self = serde_json::from_value(tree)?;
         let is_word = |name: &String| name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
-        let is_as_saved =
-            |(name, stored): (&String, &Stored)| is_word(name) && stored.file == server_file(name, manifest.round);
+        let are_as_saved = |files: &BTreeMap<String, Stored>, round: usize| {
+            files.iter().all(|(name, stored)| is_word(name) && stored.file == server_file(name, round))
+        };
+        let server_round = manifest.server_round.unwrap_or(manifest.round);
         let is_within_run = |model: &PathBuf| {
             (model.starts_with("model") || model.starts_with("models")) && !model.to_string_lossy().contains("..")
         };
         ensure!(
-            manifest.server.contains_key(VALUES) == (manifest.round > 0)
-                && manifest.server.iter().chain(&manifest.notes).all(is_as_saved)
+            manifest.server.contains_key(VALUES) == (server_round > 0)
+                && are_as_saved(&manifest.server, server_round)
+                && are_as_saved(&manifest.notes, manifest.round)
                 && manifest.clients.values().flat_map(BTreeMap::keys).all(is_word),
             "its round and its files disagree"
         );
@@ -141,8 +149,9 @@ impl Checkpoints {
         Store(self.0.join("clients"))
     }
 
-    /// The server's state that the manifest names, if any.
-    pub fn state(&self, manifest: &Manifest, layout: &Layout) -> Result<Option<State>> {
+    /// The server's state that the manifest names.
+    pub fn state(&self, manifest: &Manifest, model: &Model) -> Result<State> {
+        let layout = &model.layout;
         let read = |(name, stored): (&String, &Stored)| {
             let path = self.0.join(&stored.file);
             let checked = || {
@@ -156,17 +165,18 @@ impl Checkpoints {
         };
         let mut buffers: BTreeMap<String, Tensor> = manifest.server.iter().map(read).collect::<Result<_>>()?;
         let notes = manifest.notes.iter().map(read).collect::<Result<_>>()?;
-        Ok(buffers.remove(VALUES).map(|values| State { values, buffers, notes }))
+        Ok(State { values: buffers.remove(VALUES).map_or_else(|| model.starting_values(), Ok)?, buffers, notes })
     }
 
     /// Stores the state after `round`, and gives the manifest that follows `latest`, which is not yet committed.
+    /// Without a `layout`, the values and buffers are not read, and stay those of `latest`.
     pub fn store(
         &self,
         latest: &Manifest,
         round: usize,
         state: &State,
         clients: &Index,
-        layout: &Layout,
+        layout: Option<&Layout>,
     ) -> Result<Manifest> {
         let store = |name: &str, write: &dyn Fn(&Path) -> Result<()>| {
             let file = server_file(name, round);
@@ -175,13 +185,25 @@ impl Checkpoints {
             Ok((name.to_owned(), Stored { file, digest: digest(std::slice::from_ref(&path), &path)? }))
         };
         let flats = state.buffers.iter().map(|(name, flat)| (&**name, flat)).chain([(VALUES, &state.values)]);
-        let server =
-            flats.map(|(name, flat)| store(name, &|draft| layout.write(flat, draft))).collect::<Result<_>>()?;
+        let (server, server_round) = match layout {
+            Some(layout) => (
+                flats.map(|(name, flat)| store(name, &|draft| layout.write(flat, draft))).collect::<Result<_>>()?,
+                None,
+            ),
+            None => (latest.server.clone(), latest.server_round.or(Some(latest.round))),
+        };
         let notes = state
             .notes
             .iter()
             .map(|(name, note)| store(name, &|draft| write_tensors(vec![(name.clone(), note.shallow_clone())], draft)));
-        Ok(Manifest { round, server, notes: notes.collect::<Result<_>>()?, clients: clients.clone(), ..latest.clone() })
+        Ok(Manifest {
+            round,
+            server,
+            server_round,
+            notes: notes.collect::<Result<_>>()?,
+            clients: clients.clone(),
+            ..latest.clone()
+        })
     }
 
     /// Makes `manifest` the latest, and removes what no checkpoint needs any more. `replaced` is the one that it follows,

@@ -203,7 +203,7 @@ mod tests {
         let overrides: Vec<Override> = sets.iter().map(|set| set.parse().unwrap()).collect();
         Experiment::parse(&format!("{LEAST}{more}"), &overrides)
             .and_then(|mut experiment| {
-                experiment.client.resolve(false, experiment.model.adapter.is_some()).and(experiment.tree())
+                experiment.client.resolve(false, experiment.model.adapter.is_some(), true).and(experiment.tree())
             })
             .map_err(|error| format!("{error:#}"))
     }

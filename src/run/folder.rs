@@ -16,7 +16,7 @@ use super::lock::Lock;
 use super::plan::{Parts, Plan};
 use super::record::Record;
 use crate::compute::Layout;
-use crate::federation::{Index, State};
+use crate::federation::{Index, Journal, State};
 use crate::model::Model;
 
 pub const MODEL: &str = "model";
@@ -34,6 +34,8 @@ pub struct RunFolder {
     /// The last complete round, and the state after it.
     round: usize,
     state: State,
+    /// Whether the next round changes the values of that state in place.
+    moves_in_place: bool,
     clients: ClientFiles,
     /// Folders that the last complete round's model should go to.
     due_models: Vec<PathBuf>,
@@ -60,8 +62,11 @@ impl RunFolder {
             metrics_length: 0,
         };
         let Earlier { mut manifest, records, metrics_length } = Earlier::find(path, identity)?.unwrap_or_else(fresh);
-        let stored = checkpoints.state(&manifest, &model.layout).with_context(|| name(path))?;
-        let state = stored.map_or_else(|| model.starting_values().map(State::new), Ok)?;
+        let mut state = checkpoints.state(&manifest, model).with_context(|| name(path))?;
+        if let Some((replay, stored)) = method.algorithm.replay().zip(manifest.server_round) {
+            log::info!("replaying rounds {} to {} from the checkpoint's log", stored + 1, manifest.round);
+            Journal::new(replay, &model.layout, plan.population()).catch_up(&mut state, stored + 1..=manifest.round);
+        }
         let earlier_clients = checkpoints.previous().map(|previous| previous.clients).unwrap_or_default();
 
         manifest.identity = identity.clone();
@@ -98,6 +103,7 @@ impl RunFolder {
             saved_at: Instant::now(),
             round,
             state,
+            moves_in_place: method.algorithm.replay().is_some(),
             clients,
             due_models: Vec::new(),
             first_round: round + 1,
@@ -152,14 +158,18 @@ impl RunFolder {
             .collect();
         if !self.due_models.is_empty() || experiment.checkpoint.is_due(self.round, self.saved_at.elapsed()) {
             // The checkpoint comes first, so that a job that dies among the models leaves the next one to write them.
-            self.save()?;
+            self.store(true)?;
             self.write_models(model)?;
         }
         Ok(())
     }
 
-    /// Saves the last complete round, unless it is saved already.
+    /// Saves the last complete round, unless it is saved already, while the next may be under way.
     pub fn save(&mut self) -> Result<()> {
+        self.store(!self.moves_in_place)
+    }
+
+    fn store(&mut self, with_values: bool) -> Result<()> {
         if self.round == self.saved.round {
             return Ok(());
         }
@@ -167,8 +177,13 @@ impl RunFolder {
             self.lock.confirm()?;
             self.metrics.sync_data().with_context(|| cannot_write_metrics(&self.path))?;
             self.clients.sync(self.saved.round)?;
-            let mut manifest =
-                self.checkpoints.store(&self.saved, self.round, &self.state, &self.clients.index, &self.layout)?;
+            let mut manifest = self.checkpoints.store(
+                &self.saved,
+                self.round,
+                &self.state,
+                &self.clients.index,
+                with_values.then_some(&self.layout),
+            )?;
             manifest.unwritten_models.clone_from(&self.due_models);
             self.lock.confirm()?;
             self.checkpoints.commit(&manifest, Some(&self.saved)).map(|()| manifest)

@@ -81,7 +81,15 @@ impl Job<'_> {
             )
         });
         let federation = |state: &State, index: Index| {
-            anyhow::Ok(Federation::new(world, plan.population(), &parts.method, worker.transpose()?, state, index))
+            anyhow::Ok(Federation::new(
+                world,
+                plan.population(),
+                &parts.method,
+                &parts.model,
+                worker.transpose()?,
+                state,
+                index,
+            ))
         };
         let Some(identity) = identity else {
             let values = Tensor::empty([parts.model.layout.trainable_values()], (Kind::Float, Device::Cpu));

@@ -39,7 +39,7 @@ impl Overview {
             client_sizes: [0, sizes.len() / 2, sizes.len() - 1].map(|place| sizes[place]),
             trainable_values,
             frozen_values: model.layout.frozen_values() as usize,
-            traffic: method.traffic(trainable_values, [plan.clients.per_round, 0, 0]),
+            traffic: method.usual_traffic(trainable_values, &population),
             memory: Memory::estimate(model, &**trainer, &plan.dataset, &population, method),
             privacy: method.privacy.as_ref().map(|privacy| {
                 (privacy.noise_multiplier, privacy.epsilon(population.rounds), privacy.settings.delta.0)

@@ -38,7 +38,12 @@ impl Plan {
         let trainer = registries.tasks.build(&mut experiment.task).context("`task`")?;
         experiment.model.dropout = experiment.model.dropout.or(trainer.dropout());
         let source = experiment.model.resolve()?;
-        experiment.client.resolve(source.is_built_in(), experiment.model.adapter.is_some())?;
+        let replays = registries
+            .methods
+            .algorithms
+            .build(&mut experiment.algorithm.clone())
+            .is_ok_and(|algorithm| algorithm.replay().is_some());
+        experiment.client.resolve(source.is_built_in(), experiment.model.adapter.is_some(), !replays)?;
         let roster = experiment.method(&registries.methods, source.is_built_in())?.algorithm.roster();
         let mut dataset = trainer.prepare(&mut experiment.data, &source.start(&experiment.model)?, experiment.seed)?;
         if experiment.privacy.is_some() {

@@ -4,14 +4,15 @@ use tch::{Device, Kind, Tensor};
 
 use super::example::Example;
 use crate::compute::{Weights, row_key, upload};
+use crate::data::{Augmentation, augment};
 use crate::model::{Geometry, ImageFormat, Packing, Pass, Sequence};
 
 /// An example, as drawn for one step.
 #[derive(Clone, Copy)]
 pub struct Pick<'a> {
     pub example: &'a Example,
-    /// Decides its dropout masks.
-    pub key: u64,
+    /// In training, it decides the dropout masks and the changes to an image.
+    pub key: Option<u64>,
     /// Which of the tallies it counts towards.
     pub owner: usize,
     /// Of a pair: how far its first sequence's log-probability was ahead under the model that the run started from.
@@ -19,7 +20,7 @@ pub struct Pick<'a> {
 }
 
 impl<'a> Pick<'a> {
-    pub fn new(example: &'a Example, key: u64, owner: usize) -> Self {
+    pub fn new(example: &'a Example, key: Option<u64>, owner: usize) -> Self {
         Self { example, key, owner, first_lead: 0.0 }
     }
 }
@@ -27,7 +28,7 @@ impl<'a> Pick<'a> {
 /// What a model's examples are made into.
 pub enum Collator {
     Text(Geometry),
-    Images { shape: [i64; 3], scale: Tensor, shift: Tensor, kind: Kind },
+    Images { shape: [i64; 3], scale: Tensor, shift: Tensor, kind: Kind, augmentations: Vec<Augmentation> },
 }
 
 /// Each client's rows are padded to those of the client with the most.
@@ -38,13 +39,14 @@ pub struct Batch {
 }
 
 impl Collator {
-    pub fn for_images(format: &ImageFormat, kind: Kind, device: Device) -> Self {
+    pub fn for_images(format: &ImageFormat, augmentations: &[Augmentation], kind: Kind, device: Device) -> Self {
         let [mean, deviation] = [&format.mean, &format.deviation].map(|values| upload(values, &[-1, 1, 1], device));
         Self::Images {
             shape: format.shape.map(|size| size as i64),
             scale: deviation.reciprocal(),
             shift: -mean / deviation,
             kind,
+            augmentations: augmentations.to_vec(),
         }
     }
 
@@ -60,7 +62,7 @@ impl Collator {
         let group = clients.len() as i64;
         let keys = with_dropout.then(|| {
             let keys = padded(clients, |pick, keys| {
-                keys.extend((0..self.rows(pick.example)).map(|row| row_key(pick.key, row)))
+                keys.extend((0..self.rows(pick.example)).map(|row| row_key(pick.key.unwrap_or_default(), row)))
             });
             upload(&keys, &[group, -1, 1], device)
         });
@@ -73,8 +75,11 @@ impl Collator {
                 let packing = Packing::new(&sequences, geometry, device);
                 Batch { input: packing.tokens.shallow_clone(), packing: Some(packing), keys }
             }
-            Self::Images { shape: [channels, height, width], scale, shift, kind } => {
-                let bytes = padded(clients, |pick, bytes| bytes.extend_from_slice(pick.example.pixels()));
+            Self::Images { shape: shape @ [channels, height, width], scale, shift, kind, augmentations } => {
+                let bytes = padded(clients, |pick, bytes| match pick.key {
+                    Some(key) => augment(pick.example.pixels(), *shape, augmentations, key, bytes),
+                    None => bytes.extend_from_slice(pick.example.pixels()),
+                });
                 let bytes = upload(&bytes, &[group, -1, *channels, *height, *width], device);
                 Batch { input: shift.addcmul(&bytes, scale).to_kind(*kind), packing: None, keys }
             }

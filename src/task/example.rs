@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Classes, Split, Splits};
+use crate::data::{Augmentation, Classes, Split, Splits};
 use crate::model::{ImageFormat, Sequence};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -11,6 +11,8 @@ pub struct Dataset {
     pub classes: Classes,
     /// Present if the examples are images.
     pub images: Option<ImageFormat>,
+    /// Of training images.
+    pub augmentations: Vec<Augmentation>,
     /// Each class's token, if a language model is to name the class.
     pub words: Vec<u32>,
 }

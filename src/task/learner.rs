@@ -46,7 +46,7 @@ impl<'a> Learner<'a> {
     pub fn new(trainer: &'a dyn Trainer, model: &'a Model, dataset: &'a Dataset, devices: &[Device]) -> Self {
         let (spread, device) = (Spread::new(model, devices), devices[0]);
         let collator = match &dataset.images {
-            Some(format) => Collator::for_images(format, model.precision.kind(), device),
+            Some(format) => Collator::for_images(format, &dataset.augmentations, model.precision.kind(), device),
             None => Collator::Text(model.geometry.clone().expect("a model without images reads text")),
         };
         Self { trainer, model, dataset, spread, device, most_scores: USUAL_MOST_SCORES, collator }

@@ -7,6 +7,7 @@ mod idx;
 mod image_folder;
 mod json;
 mod nested;
+mod play;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -34,6 +35,7 @@ pub enum Format {
     Jsonl,
     Conll,
     Text,
+    Play,
     Idx,
     Images,
 }
@@ -81,7 +83,7 @@ pub(super) fn read(path: &Path, settings: &DataSettings, usual: Option<Format>, 
         bail!("{} files are not read; save the data as CSV, JSON Lines or CoNLL", extension(path));
     }
     let format = settings.format.or(Format::named_by(path)).or(usual).context(
-        "its name does not give its format; set `data.format` to csv, tsv, json, jsonl, conll, text, idx or images",
+        "its name does not give its format; set `data.format` to csv, tsv, json, jsonl, conll, text, play, idx or images",
     )?;
     ensure!(
         settings.image_size.is_none() || format == Format::Images,
@@ -104,6 +106,7 @@ pub(super) fn read(path: &Path, settings: &DataSettings, usual: Option<Format>, 
             columns: vec!["text".into()],
             rows: vec![Row { line: 1.into(), cells: vec![Some(text()?.into())] }],
         }),
+        Format::Play => Rows::Table(play::parse(&text()?)?),
         Format::Idx => Rows::Images(idx::read(path)?),
         Format::Images => Rows::Images(image_folder::read(path, settings.image_size.map(usize::from), remarks)?),
     })

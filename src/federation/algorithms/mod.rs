@@ -1,6 +1,7 @@
 //! One file for each algorithm.
 
 mod baselines;
+mod decomfl;
 mod fedavg;
 mod fednova;
 mod fedprox;
@@ -9,8 +10,8 @@ mod scaffold;
 use anyhow::Result;
 use tch::Tensor;
 
-use super::{Cohort, Group, Population, Trained, Weighting};
-use crate::compute::Descent;
+use super::{Cohort, Group, Population, State, Trained, Weighting};
+use crate::compute::{Descent, Layout};
 use crate::settings::Registry;
 
 /// What is particular to a federated algorithm. Sampling, the stages, the server's optimizer and evaluation are the
@@ -34,6 +35,11 @@ pub trait Algorithm {
         &[]
     }
 
+    /// Present if an uplink is a few scalars, and not a change of the values.
+    fn replay(&self) -> Option<&dyn Replay> {
+        None
+    }
+
     fn roster(&self) -> Roster {
         Roster::Cohort
     }
@@ -53,6 +59,18 @@ pub trait Algorithm {
     fn check(&self, _population: &Population) -> Result<()> {
         Ok(())
     }
+}
+
+/// How every rank rebuilds the model from a round's aggregated scalars, so that the model itself never travels.
+pub trait Replay {
+    /// The round's steps, and the scalars of each. A robust rule takes each step on its own.
+    fn shape(&self, round: usize, population: &Population) -> [usize; 2];
+
+    /// The names of the state's buffers that it uses, and their first values.
+    fn buffers(&self, descent: &Descent) -> Vec<(&'static str, f64)>;
+
+    /// Changes the state in place, which is in host memory. It must give the same bits on every rank.
+    fn apply(&self, state: &mut State, layout: &Layout, round: usize, scalars: &[f32], population: &Population);
 }
 
 /// Who trains.
@@ -75,6 +93,7 @@ pub enum Guarantee {
 pub fn registry() -> Registry<dyn Algorithm> {
     Registry::<dyn Algorithm>::empty()
         .with("central", |algorithm: baselines::Central| Box::new(algorithm))
+        .with("decomfl", |algorithm: decomfl::DeComFl| Box::new(algorithm))
         .with("fedavg", |algorithm: fedavg::FedAvg| Box::new(algorithm))
         .with("fednova", |algorithm: fednova::FedNova| Box::new(algorithm))
         .with("fedprox", |algorithm: fedprox::FedProx| Box::new(algorithm))

@@ -1,13 +1,14 @@
 //! One file for each family of models, and the lists that name them.
 
 mod bert;
+pub mod char_lstm;
 mod distilbert;
 mod gpt2;
 mod llama;
 mod opt;
 mod small;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -30,13 +31,27 @@ pub const PRETRAINED: &[Architecture] = &[
     opt::OPT,
 ];
 
-/// Models of images that start from random weights. Each takes the images' shape and the number of classes.
-pub const BUILT_IN: &[(&str, BuildFromScratch)] = &[("mlp", small::mlp), ("cnn", small::cnn)];
+/// Models that start from random weights.
+pub const BUILT_IN: &[(&str, BuiltIn)] = &[
+    ("mlp", BuiltIn::Images(small::mlp)),
+    ("cnn", BuiltIn::Images(small::cnn)),
+    ("cnn_mnist", BuiltIn::Images(small::cnn_mnist)),
+    ("cnn_fashion", BuiltIn::Images(small::cnn_fashion)),
+    ("lenet", BuiltIn::Images(small::lenet)),
+    ("char_lstm", BuiltIn::Characters(char_lstm::build)),
+];
 
 pub const NO_DECODER: &str =
     "`model.name`: an encoder cannot predict the next token; use a decoder such as GPT-2 or Llama";
 
-type BuildFromScratch = fn(&mut Builder, [i64; 3], i64) -> Result<Network>;
+/// Each takes the number of outputs.
+#[derive(Clone, Copy)]
+pub enum BuiltIn {
+    /// It also takes the images' shape.
+    Images(fn(&mut Builder, [i64; 3], i64) -> Result<Network>),
+    Characters(fn(&mut Builder, i64) -> Result<Network>),
+}
+
 type Config = Map<String, Value>;
 
 /// A `model_type` of transformers.
@@ -68,9 +83,8 @@ pub struct Network {
     pub head: Stages,
 }
 
-pub fn built_in(name: &str, builder: &mut Builder, shape: [usize; 3], classes: usize) -> Result<Network> {
-    let Some((_, build)) = BUILT_IN.iter().find(|(known, _)| *known == name) else { bail!("{name} is not built in") };
-    build(builder, shape.map(|size| size as i64), classes as i64)
+pub fn built_in(name: &str) -> Option<BuiltIn> {
+    BUILT_IN.iter().find_map(|&(known, built_in)| (known == name).then_some(built_in))
 }
 
 /// A size in `config.json`.

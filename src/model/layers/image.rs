@@ -4,19 +4,20 @@
 
 use tch::{Device, Kind, Tensor};
 
-use crate::compute::{LANES, Param, differentiable, pooled_convolution_backward, tracked};
+use crate::compute::{LANES, Param, differentiable, max_pool, pooled_convolution_backward, tracked};
 use crate::model::{Pass, Stage};
 
-/// With a stride of one and no padding.
+/// With a stride of one.
 pub struct Convolution {
     pub weight: Param,
     pub bias: Param,
+    pub padding: i64,
 }
 
 impl Stage for Convolution {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
         let [weight, bias] = [self.weight, self.bias].map(|param| tracked(pass.weights, param));
-        from_groups(&convolve(x, &weight, &bias), x)
+        from_groups(&convolve(x, &weight, &bias, self.padding), x)
     }
 }
 
@@ -25,16 +26,20 @@ pub struct PooledConvolution(pub Convolution);
 
 impl Stage for PooledConvolution {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
-        let Convolution { weight, bias } = self.0;
-        let is_sparse_faster =
-            (x.device(), x.kind()) == (Device::Cpu, Kind::Float) && (x.size()[2] as usize).is_multiple_of(LANES);
+        let Convolution { weight, bias, padding } = self.0;
+        let has_kernels = (x.device(), x.kind()) == (Device::Cpu, Kind::Float);
+        let is_sparse_faster = has_kernels && padding == 0 && (x.size()[2] as usize).is_multiple_of(LANES);
         let targets = pass.weights.gradient(weight).zip(pass.weights.gradient(bias)).filter(|_| is_sparse_faster);
         let Some((weight_target, bias_target)) = targets else {
-            return from_groups(&into_groups(&self.0.forward(x, pass)).max_pool2d(2, 2, 0, 1, false), x);
+            let y = into_groups(&self.0.forward(x, pass));
+            return from_groups(
+                &if has_kernels && !y.requires_grad() { max_pool(&y) } else { y.max_pool2d(2, 2, 0, 1, false) },
+                x,
+            );
         };
         differentiable(x, true, |x| {
             let [weight, bias] = [weight, bias].map(|param| pass.weights.value(param));
-            let (y, winners) = convolve(&x, &weight, &bias).max_pool2d_with_indices(2, 2, 0, 1, false);
+            let (y, winners) = convolve(&x, &weight, &bias, 0).max_pool2d_with_indices(2, 2, 0, 1, false);
             let [y, winners] = [y, winners].map(|pooled| from_groups(&pooled, &x));
             let backward = move |gradient: &Tensor| {
                 let of_client = |client| {
@@ -61,12 +66,12 @@ impl Stage for Flatten {
 }
 
 /// Gives libtorch's view.
-fn convolve(x: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
+fn convolve(x: &Tensor, weight: &Tensor, bias: &Tensor, padding: i64) -> Tensor {
     let clients = x.size()[0];
     // A frozen weight has one copy for the whole group.
     let [weight, bias] =
         [weight, bias].map(|copies| copies.expand([&[clients], &copies.size()[1..]].concat(), false).flatten(0, 1));
-    into_groups(x).conv2d(&weight, Some(bias), 1, 0, 1, clients)
+    into_groups(x).conv2d(&weight, Some(bias), 1, padding, 1, clients)
 }
 
 fn into_groups(x: &Tensor) -> Tensor {

@@ -93,7 +93,12 @@ fn affine(x: &Tensor, weights: &dyn Weights, weight: Param, bias: Option<Param>,
         let y = match bias {
             None => product(&x, &matrix),
             Some(bias) => {
-                let y = weights.value(bias).unsqueeze(1).expand([-1, clients * rows / copies, -1], false).copy();
+                let y = weights
+                    .value(bias)
+                    .unsqueeze(1)
+                    .expand([clients, rows, -1], false)
+                    .copy()
+                    .view([copies, -1, outputs]);
                 product_into(&y, Write::Add, &x, &matrix);
                 y
             }
@@ -101,14 +106,12 @@ fn affine(x: &Tensor, weights: &dyn Weights, weight: Param, bias: Option<Param>,
         // Only a weight's gradient needs the input, so a frozen layer does not keep it.
         let trained = weight_target.map(|target| (target, x));
         let backward = move |gradient: &Tensor| {
+            bias_target.inspect(|target| target.add_row_sum(gradient));
             let gradient = gradient.reshape([copies, -1, outputs]);
             match (trained, orientation) {
                 (Some((target, x)), Orientation::OutputsFirst) => target.add_product(&gradient.transpose(1, 2), &x),
                 (Some((target, x)), Orientation::InputsFirst) => target.add_product(&x.transpose(1, 2), &gradient),
                 (None, _) => {}
-            }
-            if let Some(target) = bias_target {
-                target.add_row_sum(&gradient);
             }
             passes_back.then(|| product(&gradient, &dense().transpose(1, 2)).view([clients, rows, inputs]))
         };

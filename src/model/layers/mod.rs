@@ -7,6 +7,7 @@ mod buckets;
 mod embedding;
 mod image;
 mod linear;
+mod lstm;
 mod norm;
 mod rotary;
 
@@ -17,5 +18,6 @@ pub use buckets::{Plan, Span};
 pub use embedding::{Embedding, Table};
 pub use image::{Convolution, Flatten, PooledConvolution};
 pub use linear::{Addition, ChosenOutputs, Linear, LowRank, Orientation};
+pub use lstm::Lstm;
 pub use norm::Norm;
 pub use rotary::{Angles, RopeSettings, Rotary};

@@ -14,6 +14,7 @@ impl Stage for Norm {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
         let (weight, bias) = (tracked(pass.weights, self.weight), self.bias.map(|bias| tracked(pass.weights, bias)));
         let (copies, width) = weight.size2().expect("a norm's weight is [copies, width]");
+        let copies = bias.iter().map(|bias| bias.size()[0]).fold(copies, i64::max);
         // libtorch's fused kernels take one weight for all rows.
         let fused = |parameter: &Tensor| (copies == 1).then(|| parameter.view([width]));
         let y = match &bias {

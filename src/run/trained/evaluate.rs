@@ -61,7 +61,8 @@ impl Trained {
         let (examples, devices) = (dataset.examples.get(split), seat.devices());
         let origins =
             if file.is_some() { &dataset.examples.provenance.origins } else { &dataset.examples.test_origins };
-        let mut picks = Vec::from_iter(examples.iter().zip(0..).map(|(example, number)| Pick::new(example, 0, number)));
+        let mut picks =
+            Vec::from_iter(examples.iter().zip(0..).map(|(example, number)| Pick::new(example, None, number)));
         let with_model = |settings: &ModelSettings,
                           act: &mut dyn FnMut(&Learner, &Evaluator, &Frozen) -> Result<()>| {
             let mut settings = ModelSettings { is_final: true, ..settings.clone() };

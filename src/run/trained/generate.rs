@@ -41,6 +41,7 @@ impl Trained {
             !["classification", "tagging"].contains(&&**task),
             "the run's task is {task}, so its model writes no text; use `fedmpi evaluate`"
         );
+        start.require_transformer("generation")?;
         let model = Model::new(&self.settings, &self.source, Head::NextToken, None, seed)?;
         let (tokenizer, positions) =
             (model.tokenizer()?, model.geometry.as_ref().map_or(0, |geometry| geometry.positions));

@@ -6,11 +6,12 @@ use serde_json::{Value, json};
 
 use crate::compute::Seed;
 use crate::data::{
-    self, Classes, DataSettings, Field, Label, Labeller, Name, Numbered, Remarks, Rows, Split, Splits, Table, Texts,
+    self, Augmentation, Classes, DataSettings, Field, Label, Labeller, Name, Numbered, Remarks, Rows, Split, Splits,
+    Table, Texts,
 };
 use crate::model::{Head, ImageFormat, Sequence, Start};
 use crate::task::metrics::confusion;
-use crate::task::text::{CUT, Converted, Encoder, convert};
+use crate::task::text::{CUT, Converted, Encoder, UNKNOWN, convert};
 use crate::task::{Content, Dataset, Example, Metrics, Tally, Trainer, Verdict};
 
 const USUAL_PAIRS: [[&str; 2]; 5] = [
@@ -29,12 +30,12 @@ pub struct Classification {}
 
 impl Trainer for Classification {
     fn prepare(&self, data: &mut DataSettings, model: &Start, seed: Seed) -> Result<Dataset> {
-        match model.pretrained {
+        match model.geometry() {
             Some(_) => data.allow_only(&["text", "label", "labels", "max_length"], "classification")?,
-            None => data.allow_only(&["labels"], "a built-in model of images")?,
+            None => data.allow_only(&["labels", "augment"], "a built-in model of images")?,
         }
         let mut labeller = Labeller::new(data.labels.as_deref(), model.classes.clone(), model.is_final);
-        let encoder = model.pretrained.as_ref().map(|_| Encoder::new(data, model)).transpose()?;
+        let encoder = model.geometry().map(|_| Encoder::new(data, model)).transpose()?;
         let mut image_shape = model.images.as_ref().map(|format| format.shape);
         let examples = Splits::load(data, None, seed, |rows, data, remarks| {
             let (numbers, (contents, labels)): (Vec<usize>, (Vec<Content>, Vec<Label>)) = match (rows, &encoder) {
@@ -51,7 +52,7 @@ impl Trainer for Classification {
                     images.pixels.drain(..).map(Content::Image).zip(labels).enumerate().unzip()
                 }
                 (Rows::Table(_), None) => {
-                    bail!("it is a table, and the built-in models read images; name a pretrained model")
+                    bail!("it is a table, and this model reads images; name a pretrained model")
                 }
                 (Rows::Images(_), Some(_)) => bail!("it holds images, and the model reads text; use mlp or cnn"),
             };
@@ -61,7 +62,17 @@ impl Trainer for Classification {
         })?;
         let images =
             model.images.clone().or_else(|| image_shape.map(|shape| image_format(shape, examples.get(Split::Train))));
-        Ok(Dataset { examples, classes: labeller.finish(), images, words: Vec::new() })
+        // This is DeComFL's model for CIFAR, and its recipe.
+        if model.built_in.as_deref() == Some("lenet") && image_shape == Some([3, 32, 32]) {
+            data.augment.get_or_insert_with(|| vec![Augmentation::Crop, Augmentation::Flip]);
+        }
+        Ok(Dataset {
+            examples,
+            classes: labeller.finish(),
+            images,
+            augmentations: data.augment.clone().unwrap_or_default(),
+            words: Vec::new(),
+        })
     }
 
     fn head(&self, dataset: &Dataset) -> Head {
@@ -107,7 +118,10 @@ fn texts(
         if texts.iter().all(data::Filled::is_blank) || tokens.length() == 0 {
             return Ok(Converted::left_out("rows left out for having no text"));
         }
-        let remark = tokens.cut_to(encoder.max_length)?.then_some(CUT);
+        let remark = tokens
+            .cut_to(encoder.max_length)?
+            .then_some(CUT)
+            .or(texts.iter().any(|own| encoder.tokenizer.lacks_characters_of(&own.text)).then_some(UNKNOWN));
         // An encoder sums a text up in its first token, and only a decoder's last token has seen all of it.
         let read = vec![if encoder.is_causal { tokens.length() as u32 - 1 } else { 0 }];
         let sequence = Sequence { tokens: tokens.ids(), second_segment: tokens.second_segment(), read, borrowed: 0 };

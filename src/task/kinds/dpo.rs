@@ -35,6 +35,7 @@ impl PairLoss for Dpo {
 impl Trainer for Dpo {
     fn prepare(&self, data: &mut DataSettings, model: &Start, seed: Seed) -> Result<Dataset> {
         data.allow_only(&["prompt", "chosen", "rejected", "template", "context", "system", "max_length"], "dpo")?;
+        model.require_transformer("dpo")?;
         let encoder = Encoder::for_decoder(data, model)?;
         let examples =
             Splits::load(data, None, seed, |rows, data, remarks| pairs(rows.table()?, data, &encoder, remarks))?;

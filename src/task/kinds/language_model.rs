@@ -10,9 +10,10 @@ use crate::data::dialogue::{ASSISTANT, Turn};
 use crate::data::{Classes, DataSettings, Field, Format, Label, Name, Numbered, Remarks, Splits, Table, Texts};
 use crate::model::{GenerationSettings, Head, Start};
 use crate::task::metrics::{confusion, overlap};
-use crate::task::text::{CUT, Converted, Encoder, Prompter, convert, predicting, usual_response};
+use crate::task::text::{CUT, Converted, Encoder, Prompter, UNKNOWN, convert, predicting, usual_response};
 use crate::task::{Content, Dataset, Example, Metrics, Question, Tally, Trainer, Verdict};
 
+const LARGEST_ALPHABET: i64 = 100;
 const USUAL_TEXTS: &[&str] = &["text", "content", "sentence"];
 
 #[derive(Default, Serialize, Deserialize)]
@@ -46,6 +47,7 @@ impl Trainer for LanguageModel {
             sources.iter().filter(|is_set| **is_set).count() < 2,
             "`data`: give `text`, or `prompt` and `response`, or `messages`, and not two of them"
         );
+        self.generation.iter().try_for_each(|_| model.require_transformer("`task.generation`"))?;
         let encoder = Encoder::for_decoder(data, model)?;
         let classes = Classes::of(data.labels.iter().flatten().map(|Name(name)| Label::new(name, None).name).collect());
         let examples = Splits::load(data, Some(Format::Text), seed, |rows, data, remarks| {
@@ -70,8 +72,9 @@ impl Trainer for LanguageModel {
         Head::NextToken
     }
 
-    fn predict(&self, _: &Tensor) -> Option<Tensor> {
-        None
+    /// Models of characters are compared by their accuracy.
+    fn predict(&self, scores: &Tensor) -> Option<Tensor> {
+        (scores.size()[1] <= LARGEST_ALPHABET).then(|| scores.argmax(1, false))
     }
 
     fn generation(&self) -> Option<&GenerationSettings> {
@@ -91,7 +94,7 @@ impl Trainer for LanguageModel {
 
     fn metrics(&self, tally: &Tally, classes: &Classes) -> Metrics {
         let mut metrics = match (&self.generation, classes.names.len()) {
-            (None, _) => Vec::new(),
+            (None, _) => Vec::from_iter(tally.accuracy().map(|accuracy| ("accuracy", accuracy))),
             (_, 0) => overlap::NAMES
                 .into_iter()
                 .zip(0..)
@@ -191,7 +194,10 @@ fn documents(
             let (sequence, targets) = predicting(&tokens[start..tokens.len().min(start + encoder.max_length + 1)]);
             Example::new(Content::Text(vec![sequence]), targets)
         };
-        Ok(Converted(Some((0..tokens.len() - 1).step_by(encoder.max_length).map(window).collect::<Vec<_>>()), None))
+        Ok(Converted(
+            Some((0..tokens.len() - 1).step_by(encoder.max_length).map(window).collect::<Vec<_>>()),
+            encoder.tokenizer.lacks_characters_of(&text.text).then_some(UNKNOWN),
+        ))
     })?;
     Ok(documents.into_iter().flat_map(|(row, windows)| windows.into_iter().map(move |window| (row, window))).collect())
 }

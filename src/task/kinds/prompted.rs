@@ -45,6 +45,7 @@ pub struct PromptedClassification {}
 impl Trainer for PromptedClassification {
     fn prepare(&self, data: &mut DataSettings, model: &Start, seed: Seed) -> Result<Dataset> {
         data.allow_only(&["template", "prompt", "label", "label_words", "max_length"], "prompted_classification")?;
+        model.require_transformer("prompted_classification")?;
         if let Some(name) = &data.template {
             let built_in = BUILT_IN.iter().find(|(known, ..)| known.eq_ignore_ascii_case(&name.replace('-', "")));
             let (_, prompt, words) = built_in.with_context(|| {
@@ -96,7 +97,7 @@ impl Trainer for PromptedClassification {
                 .zip(contents.into_iter().zip(classes).map(|(content, class)| Example::new(content, vec![class])))
                 .collect())
         })?;
-        Ok(Dataset { examples, classes: labeller.finish(), words, images: None })
+        Ok(Dataset { examples, classes: labeller.finish(), words, ..Dataset::default() })
     }
 
     fn head(&self, dataset: &Dataset) -> Head {

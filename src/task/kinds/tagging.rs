@@ -29,6 +29,7 @@ const BOTH: usize = 2;
 impl Trainer for Tagging {
     fn prepare(&self, data: &mut DataSettings, model: &Start, seed: Seed) -> Result<Dataset> {
         data.allow_only(&["text", "label", "labels", "max_length"], "tagging")?;
+        model.require_transformer("tagging")?;
         let encoder = Encoder::new(data, model)?;
         let mut labeller = Labeller::new(data.labels.as_deref(), model.classes.clone(), model.is_final);
         let examples = Splits::load(data, Some(Format::Conll), seed, |rows, data, remarks| {

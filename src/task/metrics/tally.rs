@@ -53,7 +53,7 @@ impl Tally {
 
     /// The mean over pairs, if the task has them.
     pub fn margin(&self) -> Option<f64> {
-        self.margin.map(|sum| sum / self.examples as f64)
+        self.margin.map(|sum| sum / self.scored as f64)
     }
 
     /// The share of positions that were predicted right, if the task predicts.

@@ -20,9 +20,12 @@ use crate::model::{NO_DECODER, Start, Tokenizer};
 /// `data.max_length` if it is not set and the model can read as much.
 const USUAL_LENGTH: usize = 512;
 
+const USUAL_CHARACTERS: usize = 80;
 const BLOCK_BYTES: usize = 1 << 16;
 
 pub const CUT: &str = "rows cut to `data.max_length`";
+
+pub const UNKNOWN: &str = "rows with characters that the model has no number for, which it reads as `}`";
 
 pub struct Encoder {
     pub tokenizer: Tokenizer,
@@ -32,19 +35,17 @@ pub struct Encoder {
 
 impl Encoder {
     pub fn new(data: &mut DataSettings, model: &Start) -> Result<Self> {
-        let model = model
-            .pretrained
-            .as_ref()
-            .context("`model.name`: the built-in models read images; for text, name a pretrained model")?;
-        let geometry = model.geometry();
-        let max_length = data.max_length.map_or(USUAL_LENGTH.min(geometry.positions), usize::from);
+        let geometry =
+            model.geometry().context("`model.name`: this model reads images; for text, name a pretrained model")?;
+        let usual = if model.pretrained.is_some() { USUAL_LENGTH } else { USUAL_CHARACTERS };
+        let max_length = data.max_length.map_or(usual.min(geometry.positions), usize::from);
         let positions = geometry.positions;
         ensure!(
             max_length <= positions,
             "`data.max_length` is {max_length}, but the model reads at most {positions} tokens"
         );
         data.max_length = NonZeroUsize::new(max_length);
-        Ok(Self { tokenizer: Tokenizer::load(model)?, max_length, is_causal: geometry.causal })
+        Ok(Self { tokenizer: model.tokenizer()?, max_length, is_causal: geometry.causal })
     }
 
     pub fn for_decoder(data: &mut DataSettings, model: &Start) -> Result<Self> {

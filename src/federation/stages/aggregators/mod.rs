@@ -4,6 +4,8 @@ mod geometric_median;
 mod krum;
 mod sorted;
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
@@ -99,6 +101,14 @@ impl Defence {
             uplinks = mixed(&uplinks, sound.len() - attackers);
         }
         Ok((self.rule.combine(&uplinks, attackers), discarded))
+    }
+
+    /// As [`Self::aggregate`], for each of this many equal parts of the uplinks on its own.
+    pub fn aggregate_each(&self, uplinks: &Tensor, parts: usize) -> Result<(Tensor, Vec<usize>)> {
+        let of_part = |part: &Tensor| self.aggregate(&part.contiguous());
+        let (aggregates, discarded): (Vec<Tensor>, Vec<Vec<usize>>) =
+            uplinks.chunk(parts as i64, 1).iter().map(of_part).collect::<Result<_>>()?;
+        Ok((Tensor::cat(&aggregates, 0), Vec::from_iter(BTreeSet::from_iter(discarded.concat()))))
     }
 
     fn attackers(&self) -> usize {

@@ -1,0 +1,47 @@
+//! A play: speeches with empty lines between them, each of which starts with its speaker and a colon on a line.
+
+use anyhow::{Context, Result};
+
+use crate::data::{Row, Table};
+
+/// A paragraph that names no speaker goes on with the speech before it.
+pub fn parse(text: &str) -> Result<Table> {
+    let (mut speeches, mut follows_gap) = (Vec::<(usize, &str, Vec<&str>)>::new(), true);
+    for (number, line) in (1..).zip(text.lines().map(str::trim_end)) {
+        match line.strip_suffix(':').filter(|_| follows_gap) {
+            Some(speaker) => speeches.push((number, speaker.trim(), Vec::new())),
+            None if line.is_empty() => {}
+            None => speeches
+                .last_mut()
+                .with_context(|| {
+                    format!("line {number}: a play starts with a speaker's name and a colon, on a line of their own")
+                })?
+                .2
+                .push(line),
+        }
+        follows_gap = line.is_empty();
+    }
+    let row = |(line, speaker, lines): (usize, &str, Vec<&str>)| Row {
+        line: line.into(),
+        cells: vec![Some(speaker.into()), Some(lines.join("\n").into())],
+    };
+    Ok(Table { columns: vec!["speaker".into(), "text".into()], rows: speeches.into_iter().map(row).collect() })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_paragraphs_first_line_names_a_speaker() {
+        let table = super::parse("\nOLD MAN: \nHear this:\nit rains.\n \nAnd snows.\n\n\nAll:\n\nBOY:\nYes").unwrap();
+        let speeches = table
+            .rows
+            .iter()
+            .map(|row| (row.line.number, [0, 1].map(|column| table.text(row, column).unwrap().into_owned()).join("|")));
+        assert_eq!(
+            Vec::from_iter(speeches),
+            [(2, "OLD MAN|Hear this:\nit rains.\nAnd snows."), (9, "All|"), (11, "BOY|Yes")]
+                .map(|(line, text)| (line, text.to_owned()))
+        );
+        assert!(super::parse("Act one\n\nBOY:\nYes").unwrap_err().to_string().starts_with("line 1"));
+    }
+}

@@ -1,0 +1,33 @@
+//! A group's losses near a point, by forward passes alone.
+
+use std::ops::Range;
+
+use super::Group;
+use crate::compute::{Point, Shift};
+use crate::task::{Pick, Tally};
+
+impl Group<'_> {
+    /// For each of these members, and then for each shift of the point: the tally of the member's examples of one step.
+    /// Dropout is off.
+    pub fn probe(&self, point: &Point, shifts: &[Shift], members: Range<usize>, step: usize) -> Vec<Vec<Tally>> {
+        let (worker, batch_size) = (self.worker, self.population.settings.batch_size.get());
+        let steps = Vec::from_iter(self.steps[members].iter().map(|steps| &steps[step]));
+        let (copies, mut outcomes) = (worker.copies_that_fit(steps.len()), Vec::new());
+        for (some, first) in shifts.chunks(copies).zip((0..).step_by(copies)) {
+            let weights = point.shifted(&worker.frozen, some);
+            for batch in 0..steps.iter().map(|picks| picks.len().div_ceil(batch_size)).max().unwrap_or(0) {
+                let for_shift = |shift: usize| {
+                    let of_member = |member: usize| {
+                        let own = steps[member].chunks(batch_size).nth(batch).unwrap_or_default().iter();
+                        Vec::from_iter(own.map(|&pick| Pick { owner: member * shifts.len() + shift, ..pick }))
+                    };
+                    (0..steps.len()).flat_map(of_member).collect()
+                };
+                outcomes.push(worker.learner.evaluate((first..first + some.len()).map(for_shift).collect(), &weights));
+            }
+        }
+        let mut tallies = vec![Tally::default(); steps.len() * shifts.len()];
+        worker.learner.tally(&outcomes, &mut tallies);
+        tallies.chunks(shifts.len()).map(<[Tally]>::to_vec).collect()
+    }
+}
