@@ -1,6 +1,7 @@
-"""Prints the peak resident memory of LoRA training on a CPU, in each precision, for a random model of TinyLlama's shape.
+"""Prints the peak resident memory of LoRA training on a CPU, in each precision, for a model of TinyLlama's shape.
 
-Each step has 512 tokens, with checkpointing. It needs the packages in scripts/requirements.txt, and 3 GB of disk.
+The model is random, and each step has 512 tokens, with checkpointing.
+It needs the packages in scripts/requirements.txt, and 3 GB of disk.
 """
 
 import argparse
@@ -12,7 +13,15 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-FORMS = [("fp32", None), ("bf16", None), ("fp16", None), ("fp32", "int8"), ("fp32", "nf4"), ("bf16", "int8"), ("bf16", "nf4")]
+FORMS = [
+    ("fp32", None),
+    ("bf16", None),
+    ("fp16", None),
+    ("fp32", "int8"),
+    ("fp32", "nf4"),
+    ("bf16", "int8"),
+    ("bf16", "nf4"),
+]
 # In a process of its own: a child's peak counts from what its parent had when it forked.
 MAKE_MODEL = """
 import sys, torch, transformers
@@ -25,7 +34,13 @@ model.save_pretrained(sys.argv[1], max_shard_size="1GB")
 
 def measure(binary: Path, folder: Path, precision: str, quantisation: str | None) -> tuple[int, float]:
     """Give the peak in bytes, and the seconds of the second round's step."""
-    model = {"name": "model", "adapter": "lora", "checkpointing": True, "precision": precision, "quantisation": quantisation}
+    model = {
+        "name": "model",
+        "adapter": "lora",
+        "checkpointing": True,
+        "precision": precision,
+        "quantisation": quantisation,
+    }
     data = {"train": str(ROOT / "experiments/sample/requests.jsonl"), "format": "text", "max_length": 512}
     experiment = {"task": "lm", "rounds": 2, "data": data, "partition": {"clients": 1}, "model": model}
     file, run = folder / "experiment.yaml", folder / f"{precision}-{quantisation}"
@@ -45,13 +60,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         subprocess.run([sys.executable, "-c", MAKE_MODEL, folder / "model"], check=True)
-        (folder / "model/tokenizer.json").symlink_to((ROOT / "tests/fixtures/models/llama-next/tokenizer.json").resolve())
+        (folder / "model/tokenizer.json").symlink_to(
+            (ROOT / "tests/fixtures/models/llama-next/tokenizer.json").resolve()
+        )
         print("| `precision` | `quantisation` | Peak, GB | Of fp32 | A step, s |\n|---|---|---|---|---|")
         peaks = []
         for precision, quantisation in FORMS:
             peak, seconds = measure(binary, folder, precision, quantisation)
             peaks.append(peak)
-            print(f"| {precision} | {quantisation or ''} | {peak / 1e9:.2f} | {peak / peaks[0]:.2f} | {seconds:.1f} |", flush=True)
+            print(
+                f"| {precision} | {quantisation or ''} | {peak / 1e9:.2f} | {peak / peaks[0]:.2f} | {seconds:.1f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Times `fedmpi generate` beside transformers' `generate`, greedily, on the same prompts and in fp32.
 
-transformers gets prompts sorted by length, and is quoted at its best batch size, without its loading time. fedmpi's time
-is the whole command's. It needs the packages in scripts/requirements.txt.
+transformers gets prompts sorted by length, and is quoted at its best batch size, without its loading time. fedmpi's
+time is the whole command's. It needs the packages in scripts/requirements.txt.
 """
 
 import argparse
@@ -63,7 +63,9 @@ def main() -> None:
         lines = subprocess.check_output([*command, "--device=cpu"]).splitlines()
         ours = time.perf_counter() - began
     same = sum(json.loads(line)["tokens"] == own for line, own in zip(lines, expected, strict=True))
-    print(f"fedmpi: {ours:.2f} s, {theirs / ours:.1f} times as fast; {same} of {len(prompts)} continuations are the same")
+    print(
+        f"fedmpi: {ours:.2f} s, {theirs / ours:.1f} times as fast; {same} of {len(prompts)} continuations are the same"
+    )
 
 
 if __name__ == "__main__":

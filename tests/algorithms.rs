@@ -194,7 +194,8 @@ fn scaffold_keeps_c_the_mean_of_all_clients() {
 #[test]
 fn fednova_normalises_changes_and_not_weights() {
     let bench = Bench::new();
-    let cases: [(&str, Solver, fn(f64) -> f64); 3] = [
+    type Case<'a> = (&'a str, Solver, fn(f64) -> f64);
+    let cases: [Case; 3] = [
         ("seed=0", SGD, |k| k),
         ("client.momentum=0.5", Solver { momentum: 0.5, ..SGD }, |k| (k - (1.0 - 0.5_f64.powf(k))) / 0.5),
         ("algorithm.mu=10", Solver { mu: 10.0, ..SGD }, |k| (1.0 - 0.9_f64.powf(k)) / 0.1),

@@ -105,7 +105,8 @@ fn every_form_of_a_preference_gives_the_same_run() {
     let scratch = Scratch::new();
     let message = |role: &str, text: &Value| json!({"role": role, "content": text});
     let shared = |from: &str, text: &Value| json!({"from": from, "value": text});
-    let forms: [&dyn Fn(&Value, &Value) -> (Value, Value); 5] = [
+    type Form<'a> = &'a dyn Fn(&Value, &Value) -> (Value, Value);
+    let forms: [Form; 5] = [
         &|prompt, reply| (json!({"prompt": prompt}), reply.clone()),
         &|prompt, reply| (json!({"prompt": [message("user", prompt)]}), json!([message("assistant", reply)])),
         &|prompt, reply| {

@@ -30,6 +30,7 @@ fn add(direction: Direction, values: &mut [f32], parameter: u32, start: usize, s
     let (key, mut rest, mut at) = ([direction.seed as u32, (direction.seed >> 32) as u32], values, start);
     while let Some(part) = rest.split_off_mut(..(BLOCK - at % BLOCK).min(rest.len())).filter(|part| !part.is_empty()) {
         let (first, mut bits) = ((at / BLOCK * LANES) as u64, [[0; LANES]; 4]);
+        #[expect(clippy::needless_range_loop, reason = "the lane is a column of four rows")]
         for lane in 0..LANES {
             let counter = [first as u32 + lane as u32, (first >> 32) as u32, direction.number, parameter];
             [bits[0][lane], bits[1][lane], bits[2][lane], bits[3][lane]] = philox(counter, key);

@@ -107,7 +107,7 @@ impl ServerSettings {
                 }
                 _ => square + latest,
             });
-            direction = direction / square.sqrt().g_add_scalar_(tau.0);
+            direction = direction.g_div(&square.sqrt().g_add_scalar_(tau.0));
         }
         state.values = state.values.copy();
         add_scaled(&state.values, &direction, lr);

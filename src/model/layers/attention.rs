@@ -11,6 +11,7 @@ use crate::model::{Pass, Stage};
 /// On a CPU, plain products beat the fused kernel until the weights of all pairs take too much memory.
 const LONGEST_UNFUSED: i64 = 512;
 
+#[expect(clippy::large_enum_variant, reason = "a model has one for each block")]
 pub enum Projections {
     /// Query, key and value. Keys and values may have fewer heads.
     Separate([Linear; 3]),
