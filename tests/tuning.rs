@@ -342,7 +342,60 @@ fn evaluate_repeats_a_runs_scores_and_export_keeps_them() {
     );
     assert_says(
         &only_error(scratch.command(1, &["evaluate", "run0", "one.csv", "-o", "one.csv"])),
-        "would replace the data",
+        "holds no predictions",
     );
     assert_says(&only_error(scratch.command(1, &["generate", "run0", "Hello"])), "writes no text");
+}
+
+#[test]
+fn a_model_keeps_its_layout_and_its_files_are_known_by_content() {
+    let scratch = Scratch::new();
+    scratch.run(&replies(), 1, &["data.template=alpaca", "data.system=Hi", "model.adapter="]);
+    let preferring = scratch.run(&pairs(), 1, &["model={name: run0/model, adapter: lora}", "data.system=Hi"]);
+    assert_says(&preferring.text("config.yaml"), "template: alpaca");
+    scratch.output(&["export", "run1", "-o", "elsewhere"]);
+    let written = |model| scratch.output(&["generate", model, "Hello", "-n", "9", "--set", "data.system=Hi"]);
+    assert_eq!(written("elsewhere"), written("run1"));
+
+    let extended = ["data.template=alpaca", "data.system=Hi", "model.adapter=", "rounds=3"];
+    scratch.finish("run0", scratch.run_command("run0", &replies(), 1, &extended));
+    for command in ["evaluate", "export"] {
+        assert_says(&only_error(scratch.command(1, &[command, "run1"])), "has changed since the adapter was trained");
+    }
+    scratch.write("rows.json", json!(sample()[..40]).to_string());
+    scratch.run(&replies(), 1, &["data.train=rows.json"]);
+    scratch.write("rows.json", json!(sample()[1..40]).to_string());
+    assert_says(&only_error(scratch.command(1, &["evaluate", "run2"])), "`data.train` has other content");
+}
+
+#[test]
+fn a_long_dialogue_loses_its_oldest_turns_and_a_system_column_is_read() {
+    let scratch = Scratch::new();
+    let loss = |old_turns: usize, system: Value, sets: &[&str]| {
+        let history = "\n\nHuman: Is it going to rain today, or will the sun come out?\n\nAssistant: I think that it may well stay dry until the evening.".repeat(old_turns);
+        let row = |reply| format!("{history}\n\nHuman: And now?\n\nAssistant: {reply}");
+        scratch
+            .write("long.json", json!([{"chosen": row("Dry."), "rejected": row("No."), "system": system}]).to_string());
+        let sets =
+            [&["data={train: long.json, max_length: 60}", "partition.clients=1", "clients_per_round=1"], sets].concat();
+        scratch.run(&pairs(), 1, &sets).last("train_loss")
+    };
+    let short = loss(0, json!(null), &["data.system=Hi"]);
+    assert_eq!([loss(30, json!("Hi"), &[]), loss(0, json!("Hi"), &["data.system=system"])], [short; 2]);
+}
+
+#[test]
+fn generation_ends_where_the_chat_template_ends_a_turn() {
+    let scratch = Scratch::new();
+    common::files_in(&fixture("llama-next"))
+        .into_iter()
+        .for_each(|(name, bytes)| drop(scratch.write(&format!("chat/{name}"), bytes)));
+    scratch.write(
+        "chat/chat_template.jinja",
+        "{% for m in messages %}<s>{{ m.content }}<unused>{% endfor %}{% if add_generation_prompt %}<s>{% endif %}",
+    );
+    scratch.write("rows.json", json!(vec![json!({"prompt": "sun", "response": "up"}); 40]).to_string());
+    let sets = ["model={name: chat}", "data={train: rows.json, template: chat}", "client={lr: 0.02, epochs: 10}"];
+    scratch.run(&replies(), 1, &sets);
+    assert_eq!(scratch.output(&["generate", "run0", "sun"]), "up\n");
 }

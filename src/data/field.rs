@@ -89,6 +89,17 @@ impl<'a> Field<'a> {
         self.fill_with(|column| self.table.text(row, column))
     }
 
+    /// As [`Self::fill`], with nothing for a column that the row lacks.
+    pub fn fill_if_there(&self, row: &Row) -> Result<Filled> {
+        self.fill_with(|column| {
+            if row.cells.get(column).is_some_and(Option::is_some) {
+                self.table.text(row, column)
+            } else {
+                Ok("".into())
+            }
+        })
+    }
+
     /// One text for each item, where a column holds a list such as a question's answers.
     pub fn fill_each(&self, row: &Row) -> Result<Vec<Filled>> {
         let mut columns = self.template.0.iter().filter_map(|(_, column)| *column);

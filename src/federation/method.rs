@@ -181,6 +181,8 @@ impl Method {
     pub fn remedy(&self) -> &'static str {
         if self.is_attacked() {
             "the attack may have succeeded; if not, lower `client.lr`"
+        } else if self.algorithm.replay().is_some() {
+            "lower `client.lr`"
         } else {
             "lower `client.lr`, or set `client.clip_norm`"
         }

@@ -9,6 +9,7 @@ use tch::{Kind, Tensor};
 
 use super::adapter::peft;
 use super::pretrained::{CONFIG, Pretrained, read_json};
+use super::source::TEMPLATE;
 use super::{Head, Model, stored, tokenizer};
 use crate::compute::{Param, Precision, write_tensors};
 
@@ -74,7 +75,9 @@ impl Model {
             Some(pretrained @ Pretrained { config, architecture, .. }) => {
                 self.copy_tokenizer(pretrained, folder)?;
                 let mut config = config.clone();
-                for stale in ["torch_dtype", "problem_type", "num_labels", "_num_labels", "id2label", "label2id"] {
+                for stale in
+                    ["torch_dtype", "problem_type", "num_labels", "_num_labels", "id2label", "label2id", TEMPLATE]
+                {
                     config.shift_remove(stale);
                 }
                 let class = format!("{}{}", architecture.class, self.task_names().0)
@@ -86,6 +89,7 @@ impl Model {
                 };
                 config.extend([("architectures".into(), json!([class])), ("dtype".into(), dtype.into())]);
                 config.extend(unties.then(|| ("tie_word_embeddings".into(), false.into())));
+                config.extend(self.template.as_deref().map(|name| (TEMPLATE.into(), name.into())));
                 Value::Object(config)
             }
         };

@@ -119,6 +119,8 @@ pub struct Model {
     /// Present for a model of text.
     pub geometry: Option<Geometry>,
     pub seed: Seed,
+    /// The layout of turns that an export names.
+    pub template: Option<String>,
     settings: ModelSettings,
     built: Built,
     stored: Stored,
@@ -156,7 +158,7 @@ impl Model {
             (_, Some(BuiltIn::Characters(build)), None) => build(&mut builder, outputs as i64)?,
             _ => anyhow::bail!("`model.name`: {} does not read what this task gives", settings.name),
         };
-        let (built, Start { pretrained, built_in, .. }) = (builder.finish()?, start);
+        let (built, Start { pretrained, built_in, template, .. }) = (builder.finish()?, start);
         Ok(Self {
             layout: built.layout.clone(),
             body: network.body,
@@ -167,6 +169,7 @@ impl Model {
             footprint: built.footprint,
             geometry,
             seed,
+            template,
             settings: settings.clone(),
             built,
             stored,

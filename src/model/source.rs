@@ -14,6 +14,9 @@ use super::pretrained::{CONFIG, Pretrained, read_json};
 use super::stored::{self, Stored};
 use super::{Geometry, Head, ImageFormat, ModelSettings, Tokenizer, hub, tokenizer};
 
+/// A key of ours in `config.json`. transformers passes over it.
+pub(super) const TEMPLATE: &str = "_fedmpi_template";
+
 /// Where a model's definition and weights are.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Source {
@@ -34,6 +37,8 @@ pub struct Start {
     pub classes: Vec<String>,
     /// The images that it was trained on.
     pub images: Option<ImageFormat>,
+    /// The layout of turns that it was tuned in.
+    pub template: Option<String>,
     /// Whether the data must fit these, and cannot replace them.
     pub is_final: bool,
 }
@@ -142,6 +147,7 @@ impl Source {
             classes,
             images: serde_json::from_value(config["images"].clone())
                 .context("the model's config.json is not as expected")?,
+            template: config[TEMPLATE].as_str().map(String::from),
             is_final: settings.is_final,
         })
     }

@@ -72,16 +72,20 @@ impl Tokenizer {
         let special =
             inner.get_added_tokens_decoder().into_iter().filter_map(|(id, token)| token.special.then_some(id));
         let special = special.chain(ends.clone()).collect();
-        Ok(Self {
-            ends,
-            special,
-            chat_template,
-            named_tokens,
-            unknown: unknown.map(String::from),
-            vocabulary,
-            inner,
-            alphabet: None,
-        })
+        let unknown = unknown.map(String::from);
+        let mut tokenizer =
+            Self { ends, special, chat_template, named_tokens, unknown, vocabulary, inner, alphabet: None };
+        tokenizer.ends.extend(tokenizer.end_of_turn().filter(|id| !tokenizer.ends.contains(id)));
+        Ok(tokenizer)
+    }
+
+    /// The first special token that the chat template puts after a reply, which a base model's settings may not name.
+    fn end_of_turn(&self) -> Option<u32> {
+        const REPLY: &str = "\u{f8f0}";
+        let turns = [("user", "?"), ("assistant", REPLY)]
+            .map(|(role, content)| serde_json::json!({"role": role, "content": content}));
+        let text = self.chat_template(None).ok()?.render(turns.to_vec(), false).ok()?;
+        self.encode(text.split_once(REPLY)?.1, false).ok()?.get_ids().iter().copied().find(|&id| self.is_special(id))
     }
 
     /// The first character ends a document, and the last stands for any that the alphabet lacks.

@@ -10,7 +10,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Experiment;
-use crate::data::{self, HeldOut, Partition};
+use crate::data::{self, DataSettings, HeldOut, Partition};
 use crate::model::Source;
 
 /// These change no result, beyond rounding and which rounds have scores.
@@ -24,31 +24,23 @@ const FREE_KEYS: [&str; 7] = [
     "checkpoint.keep",
 ];
 
+/// A digest for each key that names files.
+pub type Contents = BTreeMap<String, String>;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
     pub experiment: Experiment,
-    /// A digest for each key that names files. The files may move, but not change.
-    pub contents: BTreeMap<String, String>,
+    /// The files may move, but not change.
+    pub contents: Contents,
 }
 
 impl Identity {
     pub fn of(experiment: &Experiment, source: &Source) -> Result<Self> {
-        let settings = &experiment.data;
-        let train = Some(HeldOut::File(settings.train.clone()));
-        let mut contents = BTreeMap::new();
-        for (key, split) in
-            [("data.train", &train), ("data.validation", &settings.validation), ("data.test", &settings.test)]
-        {
-            if let Some(HeldOut::File(path)) = split {
-                contents.insert(key.to_owned(), digest(&data::files_of(path, settings)?, path)?);
-            }
-        }
+        let mut contents = data_contents(&experiment.data)?;
         if let Partition::Saved { file, .. } = &experiment.partition {
             contents.insert("partition.file".to_owned(), digest(std::slice::from_ref(file), file)?);
         }
-        for (key, folder, files) in source.files()? {
-            contents.insert(key.to_owned(), digest(&files, folder)?);
-        }
+        contents.extend(model_contents(source)?);
         Ok(Self { experiment: experiment.clone(), contents })
     }
 
@@ -97,6 +89,17 @@ impl Identity {
         settings.extend(self.contents.clone());
         Ok(settings)
     }
+}
+
+pub fn data_contents(settings: &DataSettings) -> Result<Contents> {
+    let train = Some(HeldOut::File(settings.train.clone()));
+    let splits = [("data.train", &train), ("data.validation", &settings.validation), ("data.test", &settings.test)];
+    let files = splits.into_iter().filter_map(|(key, split)| Some((key, split.as_ref()?.file()?)));
+    files.map(|(key, path)| Ok((key.to_owned(), digest(&data::files_of(path, settings)?, path)?))).collect()
+}
+
+pub fn model_contents(source: &Source) -> Result<Contents> {
+    source.files()?.into_iter().map(|(key, folder, files)| Ok((key.to_owned(), digest(&files, folder)?))).collect()
 }
 
 /// XXH3-128 over each file's length and bytes, after its name if it lies within `folder`. Manifests store this.

@@ -79,8 +79,10 @@ impl Plan {
     pub fn parts(&self, registries: &Registries) -> Result<Parts> {
         let Self { experiment, source, dataset, .. } = self;
         let trainer = registries.tasks.build(&mut experiment.task.clone())?;
-        let model =
+        let mut model =
             Model::new(&experiment.model, source, trainer.head(dataset), dataset.images.as_ref(), experiment.seed)?;
+        // A prompted classifier's template is no layout.
+        model.template = experiment.data.template.clone().filter(|_| experiment.data.label_words.is_none());
         Ok(Parts {
             trainer,
             method: experiment.clone().method(&registries.methods, source.is_built_in())?.fit(&self.population())?,

@@ -9,6 +9,9 @@ use serde_json::{Deserializer, Value};
 use super::{Lines, nested};
 use crate::data::{Row, Table};
 
+/// An object whose keys differ in every row would otherwise make each row as long as the file.
+const MOST_COLUMNS_FOR_INNER: usize = 64;
+
 pub fn parse(text: &str) -> Result<Table> {
     let records: serde_json::Result<Vec<&RawValue>> = match text.trim_start().starts_with('[') {
         true => serde_json::from_str(text),
@@ -30,7 +33,8 @@ pub fn parse(text: &str) -> Result<Table> {
                 let entries = value.as_object().into_iter().flatten().filter(|(_, value)| !value.is_object());
                 Vec::from_iter(entries.map(|(inner, value)| (format!("{key}.{inner}"), value.clone())))
             };
-            let inner: Vec<(String, Value)> = object.iter().flat_map(inner).collect();
+            let mut inner: Vec<(String, Value)> = object.iter().flat_map(inner).collect();
+            inner.retain(|(key, _)| table.columns.len() < MOST_COLUMNS_FOR_INNER || numbers.contains_key(key));
             for (key, value) in inner.into_iter().chain(object) {
                 let column = *numbers.entry(key).or_insert_with_key(|key: &String| {
                     table.columns.push(key.clone());

@@ -4,11 +4,14 @@ use anyhow::{Context, Result};
 
 use crate::data::{Row, Table};
 
-/// A paragraph that names no speaker goes on with the speech before it.
+/// A name in capitals needs no empty line before it. A paragraph that names no speaker goes on with the speech before it.
 pub fn parse(text: &str) -> Result<Table> {
     let (mut speeches, mut follows_gap) = (Vec::<(usize, &str, Vec<&str>)>::new(), true);
     for (number, line) in (1..).zip(text.lines().map(str::trim_end)) {
-        match line.strip_suffix(':').filter(|_| follows_gap) {
+        match line
+            .strip_suffix(':')
+            .filter(|name| follows_gap || name.contains(char::is_uppercase) && !name.contains(char::is_lowercase))
+        {
             Some(speaker) => speeches.push((number, speaker.trim(), Vec::new())),
             None if line.is_empty() => {}
             None => speeches
@@ -31,15 +34,15 @@ pub fn parse(text: &str) -> Result<Table> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn only_a_paragraphs_first_line_names_a_speaker() {
-        let table = super::parse("\nOLD MAN: \nHear this:\nit rains.\n \nAnd snows.\n\n\nAll:\n\nBOY:\nYes").unwrap();
+    fn a_paragraphs_first_line_or_capitals_name_a_speaker() {
+        let table = super::parse("\nOLD MAN: \nHear this:\nit rains.\n \nAnd snows.\n\n\nAll:\nBOY:\nYes").unwrap();
         let speeches = table
             .rows
             .iter()
             .map(|row| (row.line.number, [0, 1].map(|column| table.text(row, column).unwrap().into_owned()).join("|")));
         assert_eq!(
             Vec::from_iter(speeches),
-            [(2, "OLD MAN|Hear this:\nit rains.\nAnd snows."), (9, "All|"), (11, "BOY|Yes")]
+            [(2, "OLD MAN|Hear this:\nit rains.\nAnd snows."), (9, "All|"), (10, "BOY|Yes")]
                 .map(|(line, text)| (line, text.to_owned()))
         );
         assert!(super::parse("Act one\n\nBOY:\nYes").unwrap_err().to_string().starts_with("line 1"));

@@ -1,5 +1,6 @@
 //! Scoring a run's model on a file.
 
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -11,11 +12,13 @@ use crate::cluster::Seat;
 use crate::compute::{Frozen, Plain};
 use crate::data::{DataSettings, Split};
 use crate::model::{Model, ModelSettings};
+use crate::run::identity::{data_contents, model_contents};
 use crate::run::{Registries, durable};
 use crate::task::{Evaluator, Learner, Metrics, Pick, Reference, Tally, Verdict};
 
 /// Examples between two reports of progress.
 const RUN: usize = 512;
+const REFERENCE: &str = "the model that the run started from, which is its reference";
 
 pub struct Assessment {
     pub examples: usize,
@@ -38,7 +41,7 @@ impl Trained {
             .run
             .as_ref()
             .with_context(|| format!("{} is not a run's folder, and so names no task", self.settings.name))?;
-        let (own, seed) = (self.experiment.data.clone(), self.experiment.seed);
+        let (own, seed) = (self.data_for(file), self.experiment.seed);
         ensure!(file.is_some() || own.test.is_some(), "the run has no test data; name a file to score");
         let (mut data, split) = match file {
             Some(file) => (
@@ -52,9 +55,13 @@ impl Trained {
             predictions.map_or_else(|| run.join(format!("predictions/{name}.jsonl")), Path::to_owned),
         )?;
         ensure!(
-            predictions.canonicalize().ok() != Some(data.train.canonicalize().unwrap_or_default()),
-            "the predictions would replace the data; name another file for them"
+            is_free(&predictions),
+            "{} is there already, and holds no predictions; name another file for them",
+            predictions.display()
         );
+        if file.is_none() {
+            self.confirm(&data_contents(&data)?)?;
+        }
 
         let trainer = registries.tasks.build(&mut self.experiment.task.clone()).context("`task`")?;
         let dataset = trainer.prepare(&mut data, &self.source.start(&self.settings)?, seed)?;
@@ -76,12 +83,14 @@ impl Trained {
             )
         };
         if trainer.pair_loss().is_some() {
+            let source = self.experiment.model.clone().resolve();
+            source.and_then(|source| self.confirm(&model_contents(&source)?)).context(REFERENCE)?;
             with_model(&self.experiment.model, &mut |learner, evaluator, frozen| {
                 Reference::new(learner, frozen)?
                     .inspect(|reference| drop(reference.fill(learner, evaluator, picks.iter_mut().collect())));
                 Ok(())
             })
-            .context("the model that the run started from, which is its reference")?;
+            .context(REFERENCE)?;
         }
         let (mut tally, mut lines) = (Tally::default(), vec![String::new(); picks.len()]);
         with_model(&self.settings, &mut |learner, evaluator, frozen| {
@@ -105,9 +114,17 @@ impl Trained {
         })?;
         std::fs::create_dir_all(predictions.parent().unwrap_or(run))
             .with_context(|| format!("cannot write {}", predictions.display()))?;
-        ensure!(!predictions.is_dir(), "{} is a folder; name a file for the predictions", predictions.display());
         durable::replace_text(&predictions, &lines.concat())?;
         let metrics = [vec![("loss", tally.loss())], trainer.metrics(&tally, &dataset.classes)].concat();
         Ok(Assessment { examples: picks.len(), metrics, predictions })
     }
+}
+
+/// Whether there is nothing to lose at the path.
+fn is_free(path: &Path) -> bool {
+    let Ok(file) = std::fs::File::open(path) else { return !path.exists() };
+    let is_prediction = |line: String| {
+        serde_json::from_str::<Value>(&line).is_ok_and(|line| line["row"].is_u64() && line.get("loss").is_some())
+    };
+    BufReader::new(file).lines().next().is_none_or(|line| line.is_ok_and(is_prediction))
 }

@@ -9,7 +9,7 @@ use tch::Tensor;
 use super::{Trained, spare_gpu_memory};
 use crate::cluster::Seat;
 use crate::compute::{Plain, Seed};
-use crate::data::{DataSettings, Remarks};
+use crate::data::{DataSettings, Remarks, Texts};
 use crate::model::{Continuation, GenerationSettings, Generator, Head, Model, Prompt, Spread};
 use crate::settings::parse;
 use crate::task::{Evaluator, prompts_of, table_of_prompts};
@@ -46,10 +46,11 @@ impl Trained {
         let (tokenizer, positions) =
             (model.tokenizer()?, model.geometry.as_ref().map_or(0, |geometry| geometry.positions));
 
-        let mut data = DataSettings { max_length: NonZeroUsize::new(positions), ..self.experiment.data.clone() };
+        let mut data = DataSettings { max_length: NonZeroUsize::new(positions), ..self.data_for(file) };
+        data.prompt = data.prompt.or(data.text.take().map(|Texts(mut fields)| fields.remove(0)));
         // A prompted classifier's template is its `prompt` by now.
         data.template.take_if(|_| data.label_words.is_some());
-        if self.run.is_none() && data.prompt.is_none() && tokenizer.has_chat_template() {
+        if self.run.is_none() && data.prompt.is_none() && start.template.is_none() && tokenizer.has_chat_template() {
             data.template.get_or_insert_with(|| "chat".to_owned());
         }
         let (limit, mut remarks) =

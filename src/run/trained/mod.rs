@@ -5,21 +5,27 @@ mod generate;
 
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 pub use self::evaluate::Assessment;
-use super::folder::MODEL;
+use super::folder::{MODEL, checkpoints_in};
+use super::identity::{Contents, model_contents};
 use super::{Experiment, Override, durable};
 use crate::cluster::Seat;
 use crate::compute::{Precision, Seed};
+use crate::data::DataSettings;
 use crate::model::{Model, ModelSettings, SHARD_BYTES, Source};
 
 const CONFIG: &str = "config.yaml";
+const MERGED: &str = "merged";
 
 pub struct Trained {
     /// Its run's or, for a model without one, that of a language model with no data.
     experiment: Experiment,
     run: Option<PathBuf>,
+    /// What the run read, but for what the overrides replace.
+    contents: Contents,
+    is_format_given: bool,
     settings: ModelSettings,
     source: Source,
 }
@@ -30,7 +36,8 @@ impl Trained {
         let path = Path::new(name).canonicalize().ok();
         let is_model_of = |run: &&Path| {
             path.as_ref().is_some_and(|path| {
-                [*run, &run.join(MODEL)].contains(&&**path) || path.parent() == Some(&run.join("models"))
+                [*run, &run.join(MODEL), &run.join(MERGED)].contains(&&**path)
+                    || path.parent() == Some(&run.join("models"))
             })
         };
         let run =
@@ -56,10 +63,48 @@ impl Trained {
             }
         };
         let ModelSettings { precision, quantisation, base, .. } = experiment.model.clone();
+        let base = base.filter(|_| !name.ends_with(MERGED));
         let mut settings =
             ModelSettings { name, base, precision, quantisation, is_final: true, ..ModelSettings::default() };
         ensure!(!settings.names_built_in(), "{} has no weights until a run trains it", settings.name);
-        Ok(Self { source: settings.resolve()?, settings, experiment, run: run.map(Path::to_owned) })
+        let manifest = run.map(|run| checkpoints_in(run).latest()).transpose()?.flatten();
+        let mut contents = manifest.map(|manifest| manifest.identity.contents).unwrap_or_default();
+        let base_key = if contents.contains_key("model.base") { "model.base" } else { "model.name" };
+        let base = contents.get(base_key).cloned().filter(|_| !overrides.iter().any(|set| set.gives("model.base")));
+        contents.retain(|key, _| !overrides.iter().any(|set| set.gives(key)));
+        let source = settings.resolve()?;
+        if let Some(base) = base.filter(|_| settings.base.is_some()) {
+            ensure!(
+                model_contents(&source)?.get("model.base") == Some(&base),
+                "the base model {} has changed since the adapter was trained on it; name the old one with --set model.base=",
+                settings.base.unwrap_or_default()
+            );
+        }
+        let is_format_given = overrides.iter().any(|set| set.gives("data.format") || set.gives("data.columns"));
+        Ok(Self { source, settings, experiment, contents, is_format_given, run: run.map(Path::to_owned) })
+    }
+
+    /// Fails if the run read other files under one of these keys.
+    fn confirm(&self, now: &Contents) -> Result<()> {
+        match now.iter().find(|(key, digest)| self.contents.get(*key).is_some_and(|then| then != *digest)) {
+            Some((key, _)) => bail!(
+                "`{key}` has other content than the run read; name the old files, or accept these, with --set {key}="
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// The run's settings for data, without those that describe its own kind of file if this one is of another.
+    fn data_for(&self, file: Option<&Path>) -> DataSettings {
+        let own = self.experiment.data.clone();
+        let is_unlike = |file: &Path| {
+            file.extension().is_some() && file.extension() != own.train.extension() && !own.train.is_dir()
+        };
+        if file.is_some_and(is_unlike) && !self.is_format_given {
+            DataSettings { format: None, columns: None, ..own }
+        } else {
+            own
+        }
     }
 
     /// Merges the adapter into its base model, by default beside the adapter's run. It gives the folder.
@@ -68,7 +113,7 @@ impl Trained {
             .source
             .adapters_head(self.source.start(&self.settings)?.classes)
             .context(self.settings.name.clone())?;
-        let output = output.map(Path::to_owned).or(self.run.as_ref().map(|run| run.join("merged")));
+        let output = output.map(Path::to_owned).or(self.run.as_ref().map(|run| run.join(MERGED)));
         let output = path::absolute(output.context("name the folder to write with --output")?)?;
         ensure!(
             !output.exists() || output.read_dir().is_ok_and(|mut entries| entries.next().is_none()),

@@ -95,7 +95,7 @@ fn pairs(
         anyhow::Ok([history, own].concat())
     };
     convert(table, remarks, |row| {
-        let mut dialogues = [whole(&chosen, row)?, whole(&rejected, row)?];
+        let dialogues = [whole(&chosen, row)?, whole(&rejected, row)?];
         let Some(reply) =
             dialogues[0].iter().zip(&dialogues[1]).position(|(chosen, rejected)| !chosen.equals(rejected))
         else {
@@ -105,14 +105,22 @@ fn pairs(
             return Ok(Converted::left_out("rows left out for not being two replies to one prompt"));
         }
         let goes_on = dialogues.iter().any(|turns| turns.len() > reply + 1);
-        dialogues.iter_mut().for_each(|turns| turns.truncate(reply + 1));
-        let [chosen, rejected] = dialogues.map(|turns| prompter.exchange(row, &turns, usize::MAX));
-        let (chosen, rejected) = (chosen?.0, rejected?.0);
+        let exchanges = |history: &[Turn]| {
+            let [chosen, rejected] = dialogues
+                .each_ref()
+                .map(|own| prompter.exchange(row, &[history, &own[reply..=reply]].concat(), usize::MAX));
+            anyhow::Ok((chosen?.0, rejected?.0))
+        };
+        let (mut chosen, mut rejected) = exchanges(&dialogues[0][..reply])?;
         let longest = chosen.reply_length().max(rejected.reply_length());
+        let is_long = chosen.prompt.length() + longest > limit;
+        if is_long {
+            (chosen, rejected) =
+                exchanges(&prompter.recent(row, &dialogues[0][..reply], limit - longest.min(limit / 2))?)?;
+        }
         let fitted = [chosen.fit(limit, longest, end)?, rejected.fit(limit, longest, end)?];
-        let remark = goes_on
-            .then_some("dialogues cut after the first turn in which they differ")
-            .or(fitted.iter().any(|own| own.is_cut).then_some(CUT));
+        let remark =
+            goes_on.then_some("dialogues cut after the first turn in which they differ").or(is_long.then_some(CUT));
         let example = pair(fitted.map(|own| own.tokens.into_iter().map(|(id, _)| id).collect()));
         Ok(example.map_or(Converted::left_out(ALIKE), |example| Converted(Some(example), remark)))
     })

@@ -31,6 +31,8 @@ pub struct Encoder {
     pub tokenizer: Tokenizer,
     pub max_length: usize,
     pub is_causal: bool,
+    /// The layout that the model was tuned in.
+    template: Option<String>,
 }
 
 impl Encoder {
@@ -45,7 +47,12 @@ impl Encoder {
             "`data.max_length` is {max_length}, but the model reads at most {positions} tokens"
         );
         data.max_length = NonZeroUsize::new(max_length);
-        Ok(Self { tokenizer: model.tokenizer()?, max_length, is_causal: geometry.causal })
+        Ok(Self {
+            tokenizer: model.tokenizer()?,
+            max_length,
+            template: model.template.clone(),
+            is_causal: geometry.causal,
+        })
     }
 
     pub fn for_decoder(data: &mut DataSettings, model: &Start) -> Result<Self> {

@@ -30,6 +30,9 @@ impl<'a> Prompter<'a> {
     /// Fills in the settings that were left out. `has_turns` says whether the replies are messages, and not plain text.
     pub fn new(table: &'a Table, data: &mut DataSettings, encoder: &'a Encoder, has_turns: bool) -> Result<Self> {
         let is_given = data.prompt.is_some() || data.messages.is_some();
+        if !data.prompt.as_ref().is_some_and(|Name(prompt)| prompt.contains('{')) {
+            data.template = data.template.take().or(encoder.template.clone().filter(|name| name != NONE));
+        }
         let is_templated = has_turns || data.template.as_ref().is_some_and(|name| name != NONE);
         if !is_given {
             (data.prompt, data.context) = usual_prompt(table, is_templated)
@@ -54,8 +57,10 @@ impl<'a> Prompter<'a> {
             layout.is_some() || data.context.is_none() && data.system.is_none(),
             "`data.context` and `data.system` need a `data.template`; without one, put them in `data.prompt`"
         );
+        data.system =
+            data.system.take().or(table.first_of(&[SYSTEM]).filter(|_| layout.is_some()).map(|_| "{system}".into()));
         let system = match &data.system {
-            Some(Name(text)) if !text.contains('{') => Some(Field::literal(table, text)),
+            Some(Name(text)) if !text.contains('{') && !table.has(text) => Some(Field::literal(table, text)),
             placeholders => field("system", placeholders)?,
         };
         Ok(Self { encoder, layout, prompt, context: field("context", &data.context)?, system })
@@ -83,8 +88,12 @@ impl<'a> Prompter<'a> {
             None if prompt.cell(row).is_some_and(|cell| cell.as_array().is_some_and(Vec::is_empty)) => Vec::new(),
             None => vec![Turn::new(USER, prompt.fill(row)?)],
         };
-        let context =
-            self.context.as_ref().map(|field| field.fill(row)).transpose()?.filter(|context| !context.is_blank());
+        let context = self
+            .context
+            .as_ref()
+            .map(|field| field.fill_if_there(row))
+            .transpose()?
+            .filter(|context| !context.is_blank());
         if let (Some(layout), Some(context), Some(turn)) =
             (&self.layout, context, turns.iter_mut().find(|turn| turn.role == USER))
         {
@@ -115,15 +124,27 @@ impl<'a> Prompter<'a> {
 
     /// The tokens to generate from, cut to `limit`. It also says whether they were cut.
     pub fn question(&self, row: &Row, turns: &[Turn], limit: usize) -> Result<(Vec<u32>, bool)> {
-        let mut prompt = self.opening(row, turns)?;
-        let is_cut = prompt.cut_to(limit)?;
+        let recent = self.recent(row, turns, limit)?;
+        let mut prompt = self.opening(row, &recent)?;
+        let is_cut = prompt.cut_to(limit)? || recent.len() < turns.len();
         Ok((if prompt.length() == 0 { vec![self.encoder.tokenizer.end()?] } else { prompt.ids() }, is_cut))
+    }
+
+    /// Without the oldest exchanges, as far as that brings the turns within `limit` tokens.
+    pub fn recent(&self, row: &Row, turns: &[Turn], limit: usize) -> Result<Vec<Turn>> {
+        let (mut turns, first) = (turns.to_vec(), turns.iter().take_while(|turn| turn.role == SYSTEM).count());
+        while let Some(next) = turns.iter().skip(first + 1).position(|turn| turn.role == USER)
+            && self.opening(row, &turns)?.length() > limit
+        {
+            turns.drain(first..=first + next);
+        }
+        Ok(turns)
     }
 
     /// A dialogue's own system turn wins.
     fn with_system(&self, row: &Row, turns: &[Turn]) -> Result<Vec<Turn>> {
         let system = self.system.as_ref().filter(|_| turns.first().is_none_or(|turn| turn.role != SYSTEM));
-        let system = system.map(|system| system.fill(row)).transpose()?;
+        let system = system.map(|system| system.fill_if_there(row)).transpose()?;
         let system = system.filter(|content| !content.text.trim().is_empty()).map(|content| Turn::new(SYSTEM, content));
         Ok(system.into_iter().chain(turns.iter().cloned()).collect())
     }
