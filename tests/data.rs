@@ -122,7 +122,7 @@ fn settings_that_do_not_fit_the_data_or_the_model_are_refused() {
         ("partition.clients=76", "there are only 75 training examples"),
         ("clients_per_round=7", "`partition.clients` is only 6"),
         ("model.adapter={kind: lora, targets: [querry]}", "did you mean `query`?"),
-        ("model.name=mlp", "the built-in models read images"),
+        ("model.name=mlp", "this model reads images"),
         ("model.name=./absent", "cannot read the folder"),
         ("model.name=nobody/nothing", "HF_HUB_OFFLINE is set"),
     ] {
