@@ -3,12 +3,11 @@
 mod common;
 
 use std::collections::BTreeMap;
-use std::num::NonZeroUsize;
 use std::path::Path;
 
 use common::reference::tensors_in;
 use common::{BINARY, Run, Scratch, assert_says, fixture, only_error, text_experiment};
-use fedmpi::cluster::{DeviceChoice, Placement, Request, World};
+use fedmpi::cluster::{DeviceChoice, Needs, Placement, Request, World};
 use fedmpi::compute::{Direction, Purpose, Seed, download};
 use fedmpi::data::{Classes, DataSettings};
 use fedmpi::model::{Head, Start};
@@ -62,7 +61,7 @@ fn both_estimators_follow_the_gradient_of_a_quadratic() {
         Box::new(Squares(task::registry().build(&mut Choice::bare("classification")).unwrap())) as Box<dyn Trainer>
     };
     registries.tasks = registries.tasks.with("squares", squares);
-    let placement = Placement::agree(&world, DeviceChoice::Cpu, NonZeroUsize::MIN, || Ok(Request::Dealt)).unwrap();
+    let placement = Placement::agree(&world, DeviceChoice::Cpu, || Ok((Request::Dealt, Needs::default()))).unwrap();
     tch::set_num_threads(1);
     let mut experiment = scratch.image_experiment("mlp");
     (experiment["task"], experiment["rounds"], experiment["clients_per_round"]) =

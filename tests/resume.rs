@@ -41,7 +41,10 @@ fn stateful_experiments(rounds: usize) -> Vec<Value> {
     (replayed["algorithm"], replayed["clients_per_round"]) =
         (json!({"kind": "decomfl", "perturbations": 2, "hiso": {}}), 1.into());
     replayed["client"] = json!({"momentum": 0.5, "drop_probability": 0.3});
-    vec![keeping, central, private, pairs, replayed]
+    let mut split = tagging(rounds);
+    (split["algorithm"], split["client"]["steps"]) =
+        (json!({"kind": "split", "embedding_privacy": {"epsilon": 9}}), 2.into());
+    vec![keeping, central, private, pairs, split, replayed]
 }
 
 #[test]

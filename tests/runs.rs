@@ -136,7 +136,7 @@ fn the_shipped_experiments_learn_with_tiny_models_in_place_of_their_own() {
         let stand_in = match &*name {
             "demo.yaml" | "tagging.yaml" => vec![model("bert-example")],
             "instructions.yaml" | "preferences.yaml" => vec![model("llama-next")],
-            "plain_text.yaml" => vec![model("gpt2-next")],
+            "plain_text.yaml" | "split.yaml" => vec![model("gpt2-next")],
             "fashion_mnist.yaml" | "decomfl.yaml" => vec![images.clone(), "partition.clients=10".into()],
             _ => panic!("{name} has no stand-in"),
         };

@@ -16,7 +16,7 @@ use log::{Level, LevelFilter};
 
 use self::arguments::{Arguments, CheckArguments, Command, RunArguments, TopologyArguments};
 use self::progress::Progress;
-use crate::cluster::{self, Placement, Slot, World};
+use crate::cluster::{self, Needs, Placement, Slot, World};
 use crate::run::Registries;
 
 /// The whole program, over these tasks and algorithms.
@@ -44,15 +44,13 @@ fn or_fail<T>(result: Result<T>) -> T {
 }
 
 fn run(world: &World, arguments: &RunArguments, registries: &Registries) -> Result<()> {
-    let placement =
-        Placement::agree(world, arguments.devices.device, arguments.devices.gpus_per_worker.into(), || {
-            arguments.request()
-        })?;
+    let job = arguments.job.job(registries);
+    let needs = || Needs { gpus_each: arguments.devices.gpus_per_worker.get().into(), root_trains: job.is_split() };
+    let placement = Placement::agree(world, arguments.devices.device, || Ok((arguments.request()?, needs())))?;
     if world.is_root() {
         say(&placement);
     }
-    let (job, seat) = (arguments.job.job(registries), placement.seat(world.rank()));
-    job.run(world, seat, arguments.time_limit, &mut Progress::default())
+    job.run(world, placement.seat(world.rank()), arguments.time_limit, &mut Progress::default())
 }
 
 fn check(arguments: &CheckArguments, registries: &Registries) -> Result<()> {

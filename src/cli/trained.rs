@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::arguments::DeviceArguments;
 use super::say;
-use crate::cluster::{Placement, Request, Seat, World};
+use crate::cluster::{Needs, Placement, Request, Seat, World};
 use crate::compute::{Precision, Seed};
 use crate::data::Name;
 use crate::run::{Assessment, Override, Registries, Trained};
@@ -160,8 +160,9 @@ impl ModelArguments {
 impl DeviceArguments {
     /// Of a process on its own.
     fn seat(&self) -> Result<Seat> {
-        let world = World::alone()?;
-        Ok(Placement::agree(&world, self.device, self.gpus_per_worker.into(), || Ok(Request::Dealt))?.seat(0).clone())
+        let (world, needs) =
+            (World::alone()?, Needs { gpus_each: self.gpus_per_worker.get().into(), ..Needs::default() });
+        Ok(Placement::agree(&world, self.device, || Ok((Request::Dealt, needs)))?.seat(0).clone())
     }
 }
 

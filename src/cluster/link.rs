@@ -3,6 +3,7 @@
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use mpi::point_to_point::Status;
 use mpi::request::{Request, Scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::CommunicatorCollectives;
@@ -42,10 +43,20 @@ pub fn complete<'a, D: ?Sized + 'a, S: Scope<'a>>(start: impl FnOnce(&SimpleComm
     wait(call(start), STALL);
 }
 
-fn wait<'a, D: ?Sized + 'a, S: Scope<'a>>(mut request: Request<'a, D, S>, without_sleep: Duration) {
+/// As [`complete`], where the other rank may be busy for long.
+pub fn complete_when_met<'a, D: ?Sized + 'a, S: Scope<'a>>(
+    start: impl FnOnce(&SimpleCommunicator) -> Request<'a, D, S>,
+) -> Status {
+    wait(call(start), Duration::ZERO)
+}
+
+fn wait<'a, D: ?Sized + 'a, S: Scope<'a>>(mut request: Request<'a, D, S>, without_sleep: Duration) -> Status {
     let began = Instant::now();
-    while let Err(pending) = call(|_| request.test()) {
-        request = pending;
+    loop {
+        request = match call(|_| request.test()) {
+            Ok(status) => return status,
+            Err(pending) => pending,
+        };
         match began.elapsed() {
             waited if waited < without_sleep => std::thread::yield_now(),
             waited => std::thread::sleep((waited / LATENESS).min(LONGEST_SLEEP)),

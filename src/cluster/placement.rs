@@ -34,6 +34,21 @@ pub enum Request {
     Dealt,
 }
 
+/// What the job asks of its ranks.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    /// A worker has this many in a row, from the one that it is given.
+    pub gpus_each: usize,
+    /// Whether rank 0 trains even beside other ranks.
+    pub root_trains: bool,
+}
+
+impl Default for Needs {
+    fn default() -> Self {
+        Self { gpus_each: 1, root_trains: false }
+    }
+}
+
 /// What one rank sees.
 #[derive(Serialize, Deserialize)]
 struct Sighting {
@@ -49,6 +64,7 @@ pub struct Seat {
     gpu: Option<usize>,
     gpus: usize,
     threads: usize,
+    trains: bool,
     /// This rank's share of the total memory of each of its GPUs, in bytes.
     pub gpu_memory: Option<usize>,
 }
@@ -68,15 +84,16 @@ impl Placement {
     pub fn agree(
         world: &World,
         choice: DeviceChoice,
-        gpus_each: NonZeroUsize,
-        request: impl FnOnce() -> Result<Request>,
+
+        request: impl FnOnce() -> Result<(Request, Needs)>,
     ) -> Result<Self> {
         let gpus = if choice == DeviceChoice::Cpu { Gpus::default() } else { Gpus::visible() };
         let sightings = world.collect(Sighting { host: host_name(), gpus, cores: Cores::own() })?;
-        let placement: Self = world.share(|| Self::decide(&sightings, choice, gpus_each.get(), &request()?))?;
+        let placement: Self =
+            world.share(|| request().and_then(|(request, needs)| Self::decide(&sightings, choice, needs, &request)))?;
         let seat = placement.seat(world.rank());
         prepare_process(seat.threads);
-        for device in seat.devices().into_iter().filter(|_| is_worker(world.rank(), world.size())) {
+        for device in seat.devices().into_iter().filter(|_| seat.trains) {
             if let Device::Cuda(gpu) = device {
                 prove_usable(device)
                     .with_context(|| format!("libtorch cannot use GPU {gpu}; --device cpu runs without it"))?;
@@ -90,11 +107,16 @@ impl Placement {
         &self.0[rank]
     }
 
-    /// A worker has `gpus_each` GPUs in a row, from the one that it is given.
-    fn decide(ranks: &[Sighting], choice: DeviceChoice, gpus_each: usize, request: &Request) -> Result<Self> {
+    fn decide(
+        ranks: &[Sighting],
+        choice: DeviceChoice,
+        Needs { gpus_each, root_trains }: Needs,
+        request: &Request,
+    ) -> Result<Self> {
+        let is_worker = |rank: usize| rank > 0 || ranks.len() == 1 || root_trains;
         let mut hosts: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
         ranks.iter().enumerate().for_each(|(rank, seen)| hosts.entry(&seen.host).or_default().push(rank));
-        let workers_of = |host: &str| hosts[host].iter().copied().filter(|&rank| is_worker(rank, ranks.len()));
+        let workers_of = |host: &str| hosts[host].iter().copied().filter(|&rank| is_worker(rank));
 
         let (mut gpus, origin): (Vec<Option<usize>>, &str) = match request {
             Request::Mapping(mapping) => (mapping.gpus_on(&hosts)?.into_iter().map(Some).collect(), &mapping.origin),
@@ -126,7 +148,7 @@ impl Placement {
             gpus[rank].into_iter().flat_map(move |first| ranks[rank].gpus.cards.iter().skip(first).take(gpus_each))
         };
         let seat = |(rank, Sighting { host, gpus: seen, cores }): (usize, &Sighting)| {
-            let (gpu, works) = (gpus[rank], is_worker(rank, ranks.len()));
+            let (gpu, works) = (gpus[rank], is_worker(rank));
             if let Some(fault) = seen.fault.as_ref().filter(|_| works || gpu.is_some()) {
                 bail!(
                     "the GPUs of {host} cannot be used: {fault}; build against another libtorch, or pass --device cpu"
@@ -157,7 +179,14 @@ impl Placement {
             let own = if works { gpus_each } else { 1 };
             let shares: Vec<usize> =
                 gpu.into_iter().flat_map(|first| first..first + own).map(memory).collect::<Result<_>>()?;
-            Ok(Seat { host: host.clone(), gpu, gpus: own, threads, gpu_memory: shares.into_iter().min() })
+            Ok(Seat {
+                host: host.clone(),
+                gpu,
+                gpus: own,
+                threads,
+                trains: works,
+                gpu_memory: shares.into_iter().min(),
+            })
         };
         ranks.iter().enumerate().map(seat).collect::<Result<_>>().map(Self)
     }
@@ -169,15 +198,11 @@ fn is_bound_by_task<'a>(mut views: impl Iterator<Item = &'a Gpus> + Clone) -> bo
         && views.next().is_some_and(|first| views.any(|seen| seen.cards != first.cards))
 }
 
-fn is_worker(rank: usize, size: usize) -> bool {
-    rank > 0 || size == 1
-}
-
 impl fmt::Display for Placement {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let width = self.0.iter().map(|seat| seat.host.len()).fold(4, usize::max);
         write!(formatter, "rank  {:width$}  device   threads  role", "host")?;
-        for (rank, Seat { host, gpu, gpus, threads, .. }) in self.0.iter().enumerate() {
+        for (rank, Seat { host, gpu, gpus, threads, trains, .. }) in self.0.iter().enumerate() {
             let device = gpu.map_or_else(
                 || "cpu".to_owned(),
                 |gpu| match gpus {
@@ -187,6 +212,7 @@ impl fmt::Display for Placement {
             );
             let role = match (rank, self.0.len()) {
                 (0, 1) => "aggregates and trains",
+                (0, _) if *trains => "leads",
                 (0, _) => "aggregates",
                 _ => "trains",
             };
@@ -218,7 +244,7 @@ mod tests {
     /// Each rank's GPU, with `-` for the CPU, or the error.
     fn place(ranks: &[Sighting], choice: DeviceChoice, request: &Request) -> String {
         let show = |seat: &Seat| seat.gpu.map_or("-".into(), |gpu| gpu.to_string());
-        Placement::decide(ranks, choice, 1, request)
+        Placement::decide(ranks, choice, Needs::default(), request)
             .map_or_else(|error| error.to_string(), |seats| seats.0.iter().map(show).collect())
     }
 
@@ -247,7 +273,9 @@ mod tests {
 
     #[test]
     fn workers_on_one_gpu_divide_its_memory() {
-        let seats = Placement::decide(&sightings("a a a a", 2), DeviceChoice::Auto, 1, &Request::Dealt).unwrap().0;
+        let seats = Placement::decide(&sightings("a a a a", 2), DeviceChoice::Auto, Needs::default(), &Request::Dealt)
+            .unwrap()
+            .0;
         assert_eq!(seats.iter().map(|seat| seat.gpu_memory).collect::<Vec<_>>(), [None, Some(30), Some(60), Some(30)]);
     }
 
@@ -256,7 +284,7 @@ mod tests {
         let mut ranks = sightings("a a a a", 1);
         ranks[3].gpus.cards[0].id = [9; 16];
         for request in [Request::Dealt, mapping(&[("x", 0), ("x", 0), ("x", 0), ("x", 1)])] {
-            let seats = Placement::decide(&ranks, DeviceChoice::Auto, 1, &request).unwrap().0;
+            let seats = Placement::decide(&ranks, DeviceChoice::Auto, Needs::default(), &request).unwrap().0;
             assert_eq!(
                 Vec::from_iter(seats[1..].iter().map(|seat| seat.gpu.zip(seat.gpu_memory))),
                 [Some((0, 30)), Some((0, 30)), Some((0, 60))]
@@ -284,7 +312,12 @@ mod tests {
     #[test]
     fn a_worker_with_several_gpus_takes_them_in_a_row() {
         let seats = |hosts, gpus, request: &Request| {
-            let Placement(seats) = Placement::decide(&sightings(hosts, gpus), DeviceChoice::Auto, 2, request)?;
+            let Placement(seats) = Placement::decide(
+                &sightings(hosts, gpus),
+                DeviceChoice::Auto,
+                Needs { gpus_each: 2, root_trains: false },
+                request,
+            )?;
             anyhow::Ok(Vec::from_iter(seats[1..].iter().map(|seat| (seat.devices(), seat.gpu_memory.unwrap()))))
         };
         let pair = |first, memory| (vec![Device::Cuda(first), Device::Cuda(first + 1)], memory);

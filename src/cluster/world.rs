@@ -18,6 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::link::{self, complete};
+use super::post::Post;
 use super::watch::Watch;
 use super::{cores, ending, launcher, signals};
 
@@ -157,6 +158,12 @@ impl World {
         // The maker must keep its file open until all have theirs.
         self.tell_all(())?;
         Ok(made.or(opened))
+    }
+
+    /// `None` for a process on its own.
+    pub fn post(&self) -> Option<Post> {
+        // A piece waits for its sender's thread to wake, so these are longer than a collective's.
+        (self.size > 1).then(|| Post::open(self.piece::<u8>().saturating_mul(64).min(i32::MAX as usize)))
     }
 
     fn tell_all<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {

@@ -58,6 +58,13 @@ impl Layout {
         self.specs.iter().enumerate().map(|(index, spec)| (Param(index), spec))
     }
 
+    /// The same parameters, of which only those that `is_kept` names still train.
+    pub fn only(&self, is_kept: impl Fn(Param) -> bool) -> Self {
+        let specs =
+            self.iter().map(|(param, spec)| Spec { trainable: spec.trainable && is_kept(param), ..spec.clone() });
+        Self { specs: specs.collect(), lookup: None }
+    }
+
     pub fn trainable_values(&self) -> i64 {
         self.specs.iter().filter(|spec| spec.trainable).map(Spec::values).sum()
     }

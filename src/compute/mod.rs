@@ -33,7 +33,7 @@ pub use layout::{Layout, Param, Spec};
 pub use libtorch::{add_scaled, backward};
 pub use mapped::{map_file, map_tensor, memory_file};
 pub use matmul::{Write, product, product_into};
-pub use optimizer::{Descent, Optimizer, Rule};
+pub use optimizer::{Descent, Optimizer, Rule, squared_norms};
 pub use order::{largest_places, mean_of_sorted, rows_of, squared_distances};
 pub use point::{Inertia, Point, Shift, Stride};
 pub use pooled::{LANES, max_pool, pooled_convolution_backward};

@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
+use super::layout::{Layout, Spec};
 use super::libtorch;
 use crate::settings::{Fraction, Positive};
 
@@ -39,12 +40,14 @@ impl Rule {
 }
 
 /// Everything that decides how a gradient moves the values.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Descent {
     pub rule: Rule,
     pub lr: f64,
     pub momentum: f64,
     pub weight_decay: f64,
+    /// Whether biases and norms decay too.
+    pub decays_vectors: bool,
     pub clip_norm: Option<f64>,
 }
 
@@ -66,13 +69,25 @@ impl Descent {
 /// The optimizers of one group, which start afresh with it.
 pub struct Optimizer {
     descent: Descent,
+    /// If only matrices decay: where they are among the values.
+    matrices: Option<Vec<Range<i64>>>,
     /// Each like the group's values: SGD's velocity, or AdamW's two moments.
     pub buffers: Vec<Tensor>,
 }
 
 impl Optimizer {
-    pub fn new(descent: Descent, values: &Tensor) -> Self {
-        Self { descent, buffers: (0..descent.buffers()).map(|_| values.zeros_like()).collect() }
+    pub fn new(descent: Descent, layout: &Layout, values: &Tensor) -> Self {
+        let mut end = 0;
+        let place = |(_, spec): (_, &Spec)| {
+            end += spec.values();
+            (spec.shape.len() > 1).then_some(end - spec.values()..end)
+        };
+        let matrices = layout.iter().filter(|(_, spec)| spec.trainable).filter_map(place);
+        Self {
+            descent,
+            matrices: (!descent.decays_vectors && descent.weight_decay > 0.0).then(|| matrices.collect()),
+            buffers: (0..descent.buffers()).map(|_| values.zeros_like()).collect(),
+        }
     }
 
     /// Takes step `number`, from 0, for these `clients` of the group. Nothing is read back from the device.
@@ -81,10 +96,17 @@ impl Optimizer {
         let own = |buffer: &Tensor| buffer.slice(0, clients.start as i64, clients.end as i64, 1);
         let (values, gradients) = (&own(values), &own(gradients));
         if let Some(limit) = clip_norm {
-            let blocks = gradients.view([clients.len() as i64, -1, NORM_BLOCK]).norm_scalaropt_dim(2, [2], false);
-            let norms = blocks.square().sum_dim_intlist(1, true, None).sqrt();
+            let norms = squared_norms(gradients).sqrt();
             drop(gradients.shallow_clone().g_mul_(&((norms + 1e-6).reciprocal() * limit).clamp_max(1.0)));
         }
+        for place in self.matrices.iter().flatten() {
+            let [values, gradients] = [values, gradients].map(|all| all.slice(1, place.start, place.end, 1));
+            match rule {
+                Rule::Sgd {} => libtorch::add_scaled(&gradients, &values, weight_decay),
+                Rule::Adamw { .. } => drop(values.shallow_clone().g_mul_scalar_(1.0 - lr * weight_decay)),
+            }
+        }
+        let weight_decay = if self.matrices.is_some() { 0.0 } else { weight_decay };
         let state: Vec<Tensor> = self.buffers.iter().map(own).collect();
         match rule {
             // On a GPU the fused kernel spreads a small model over too few blocks.
@@ -99,17 +121,30 @@ impl Optimizer {
     }
 }
 
+/// Of each client's gradient, `[clients, 1]`.
+pub fn squared_norms(gradients: &Tensor) -> Tensor {
+    let blocks = gradients.view([gradients.size()[0], -1, NORM_BLOCK]).norm_scalaropt_dim(2, [2], false);
+    blocks.square().sum_dim_intlist(1, true, None)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::compute::download;
 
-    const PLAIN: Descent = Descent { rule: Rule::Sgd {}, lr: 0.1, momentum: 0.0, weight_decay: 0.0, clip_norm: None };
+    const PLAIN: Descent = Descent {
+        rule: Rule::Sgd {},
+        lr: 0.1,
+        momentum: 0.0,
+        weight_decay: 0.0,
+        decays_vectors: true,
+        clip_norm: None,
+    };
 
     /// Starts two clients at one, gives them these constant gradients, and checks where two steps lead.
     fn check(descent: Descent, gradients: [f32; 2], expected: [f32; 2]) {
         let values = Tensor::ones([2, 16], tch::kind::FLOAT_CPU);
-        let optimizer = Optimizer::new(descent, &values);
+        let optimizer = Optimizer::new(descent, &Layout::default(), &values);
         for number in 0..2 {
             optimizer.step(
                 0..2,
@@ -143,6 +178,6 @@ mod tests {
     #[test]
     fn each_client_is_clipped_by_its_own_norm() {
         // The norms are 12 and 0.4.
-        check(Descent { clip_norm: Some(4.0), ..PLAIN }, [3.0, 0.1], [0.8, 0.98]);
+        check(Descent { decays_vectors: true, clip_norm: Some(4.0), ..PLAIN }, [3.0, 0.1], [0.8, 0.98]);
     }
 }

@@ -33,6 +33,8 @@ pub enum Purpose {
     PrivacyNoise = 13,
     Sampling = 14,
     Directions = 15,
+    EmbeddingPrivacy = 16,
+    LabelPrivacy = 17,
 }
 
 impl Seed {

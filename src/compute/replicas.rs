@@ -109,6 +109,11 @@ impl Active {
         self.values.size()[0] as usize
     }
 
+    /// `[clients, width]`.
+    pub fn values(&self) -> &Tensor {
+        &self.values
+    }
+
     /// Ends a step's backward passes, and gives the values and their gradients, each `[clients, width]`.
     pub fn finish_step(&self) -> (&Tensor, &Tensor) {
         self.targets.iter().flatten().for_each(Gradient::settle);

@@ -16,18 +16,25 @@ pub fn steps<'a>(
     place: [usize; 2],
     owner: usize,
 ) -> Vec<Vec<Pick<'a>>> {
-    let (mut order, mut dropout) = (seed.stream(Purpose::BatchOrder, place), seed.stream(Purpose::Dropout, place));
+    let (mut order, mut dropout) = (seed.stream(Purpose::BatchOrder, place), keys(seed, place));
     let size = settings.step_size(examples.len());
     let (per_pass, count) = (settings.steps_a_pass(examples.len()), settings.steps_a_round(examples.len()));
     let mut steps = Vec::new();
     while steps.len() < count {
         examples.shuffle(&mut order);
         for step in examples.chunks(size).take(per_pass.min(count - steps.len())) {
-            steps.push(step.iter().map(|example| Pick::new(example, Some(dropout.random()), owner)).collect());
+            steps.push(step.iter().map(|example| Pick::new(example, dropout.next(), owner)).collect());
         }
     }
     steps
 }
+
+/// One for each example that is drawn, in order.
+pub fn keys(seed: Seed, place: [usize; 2]) -> Keys {
+    seed.stream(Purpose::Dropout, place).random_iter()
+}
+
+pub type Keys = rand::distr::Iter<rand::distr::StandardUniform, rand_chacha::ChaCha8Rng, u64>;
 
 #[cfg(test)]
 mod tests {

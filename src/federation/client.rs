@@ -16,10 +16,12 @@ const MOST_EXAMPLES_A_ROUND: usize = 100_000_000;
 #[serde(default, deny_unknown_fields)]
 pub struct ClientSettings {
     #[serde(with = "choice")]
-    optimizer: Option<Rule>,
-    lr: Option<NonNegative>,
+    pub(super) optimizer: Option<Rule>,
+    pub(super) lr: Option<NonNegative>,
     momentum: Fraction,
     weight_decay: NonNegative,
+    /// Whether biases and norms decay too. Without a value, they do.
+    pub(super) decay_vectors: Option<bool>,
     clip_norm: Option<Positive>,
     pub(super) batch_size: NonZeroUsize,
     /// The batches whose gradients make one step, as if they were one batch.
@@ -29,6 +31,8 @@ pub struct ClientSettings {
     /// Of the rate, over the rounds.
     #[serde(with = "choice")]
     pub schedule: Option<Schedule>,
+    /// Whether that schedule counts all the run's steps instead. Without a value, it does not.
+    pub(super) schedule_steps: Option<bool>,
     /// Of the round's rate, over a client's steps.
     #[serde(with = "choice")]
     step_schedule: Option<Schedule>,
@@ -45,12 +49,14 @@ impl Default for ClientSettings {
             lr: None,
             momentum: Fraction(0.0),
             weight_decay: NonNegative(0.0),
+            decay_vectors: None,
             clip_norm: None,
             batch_size: NonZeroUsize::new(16).expect("sixteen is not zero"),
             accumulation: NonZeroUsize::MIN,
             epochs: None,
             steps: None,
             schedule: None,
+            schedule_steps: None,
             step_schedule: None,
             drop_probability: Fraction(0.0),
             validation: None,
@@ -59,13 +65,8 @@ impl Default for ClientSettings {
 }
 
 impl ClientSettings {
-    /// Fills in the defaults that depend on the model and the algorithm.
-    pub fn resolve(&mut self, is_built_in: bool, has_adapter: bool, has_gradients: bool) -> Result<()> {
-        if !has_gradients {
-            self.steps = self.steps.or(self.epochs.is_none().then_some(NonZeroUsize::MIN));
-            self.optimizer.get_or_insert(Rule::Sgd {});
-            self.lr.get_or_insert(NonNegative(if is_built_in || has_adapter { 1e-4 } else { 1e-6 }));
-        }
+    /// Fills in the defaults that depend on the model.
+    pub fn resolve(&mut self, is_built_in: bool, has_adapter: bool) -> Result<()> {
         ensure!(self.epochs.is_none() || self.steps.is_none(), "`client`: give `epochs` or `steps`, not both");
         self.epochs = self.epochs.or(self.steps.is_none().then_some(NonZeroUsize::MIN));
         let rule = *self.optimizer.get_or_insert(if is_built_in { Rule::Sgd {} } else { Rule::adamw() });
@@ -102,19 +103,35 @@ impl ClientSettings {
     pub fn descent(&self) -> Descent {
         let (rule, NonNegative(lr)) = self.optimizer.zip(self.lr).expect("the settings were resolved");
         let clip_norm = self.clip_norm.map(|norm| norm.0);
-        Descent { rule, lr, momentum: self.momentum.0, weight_decay: self.weight_decay.0, clip_norm }
+        Descent {
+            rule,
+            lr,
+            momentum: self.momentum.0,
+            weight_decay: self.weight_decay.0,
+            decays_vectors: self.decay_vectors != Some(false),
+            clip_norm,
+        }
     }
 
-    /// The round's rate, if a schedule decides it.
-    pub fn scheduled_rate(&self, round: usize, rounds: usize) -> Option<f64> {
-        self.schedule.map(|schedule| schedule.rate(self.descent().lr, round - 1, rounds))
+    /// Gives rounds this many steps, unless they have epochs or steps.
+    pub(super) fn usual_steps(&mut self, steps: usize) {
+        self.steps = self.steps.or(NonZeroUsize::new(steps).filter(|_| self.epochs.is_none()));
+    }
+
+    /// The rate at one of a round's `steps`, if a schedule over the run decides it.
+    pub(super) fn scheduled_rate(&self, [round, rounds]: [usize; 2], [step, steps]: [usize; 2]) -> Option<f64> {
+        let [step, steps] = if self.schedule_steps == Some(true) { [step, steps] } else { [0, 1] };
+        self.schedule.map(|schedule| schedule.rate(self.descent().lr, (round - 1) * steps + step, rounds * steps))
     }
 
     /// The rate of each step, for a client that has this many examples.
     pub(super) fn rates(&self, round: usize, rounds: usize, examples: usize) -> Vec<f64> {
-        let (peak, steps) =
-            (self.scheduled_rate(round, rounds).unwrap_or(self.descent().lr), self.steps_a_round(examples));
-        (0..steps).map(|step| self.step_schedule.map_or(peak, |schedule| schedule.rate(peak, step, steps))).collect()
+        let steps = self.steps_a_round(examples);
+        let rate = |step: usize| {
+            let peak = self.scheduled_rate([round, rounds], [step, steps]).unwrap_or(self.descent().lr);
+            self.step_schedule.map_or(peak, |schedule| schedule.rate(peak, step, steps))
+        };
+        (0..steps).map(rate).collect()
     }
 
     /// The steps between two shuffles.

@@ -68,7 +68,12 @@ impl Group<'_> {
         let rows = (rows == Rows::Touched && descent.leaves_unused_values()).then(|| self.tokens_read());
         let replicas =
             Replicas::new(&learner.model.layout, frozen, &self.downlink.values, self.members.len(), rows.as_deref());
-        Local { group: self, optimizer: Optimizer::new(descent, replicas.values()), replicas, earlier_steps: 0 }
+        Local {
+            group: self,
+            optimizer: Optimizer::new(descent, self.layout(), replicas.values()),
+            replicas,
+            earlier_steps: 0,
+        }
     }
 
     /// A buffer that the algorithm shares, as the server sent it.

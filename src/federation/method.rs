@@ -130,7 +130,7 @@ impl Method {
             exchanges.iter().find(|(_, is_set)| *is_set && self.algorithm.roster() != Roster::Cohort)
         {
             bail!(
-                "`algorithm: {algorithm}` has no server and sends nothing, so `{key}` has nothing to act on; leave it out"
+                "`algorithm: {algorithm}` has no server and no updates to combine, so `{key}` has nothing to act on; leave it out"
             );
         }
         let is_ours = |(key, is_set): &&(&str, bool)| *is_set && ["server", "compression"].contains(key);

@@ -82,6 +82,11 @@ impl<'a> Population<'a> {
         self.settings.rates(round, self.rounds, self.size(client))
     }
 
+    /// The rate that a round starts with, if a schedule over the run decides it.
+    pub fn scheduled_rate(&self, round: usize) -> Option<f64> {
+        self.settings.scheduled_rate([round, self.rounds], [0, self.settings.steps_a_round(self.size(0))])
+    }
+
     /// For an algorithm that divides by the rates.
     pub fn require_rates(&self) -> Result<()> {
         ensure!(

@@ -6,6 +6,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::cohort::deal;
 use super::leads::Leads;
+use super::split::Effort;
 use super::worker::{Inbox, Report, Worker};
 use super::{Cohort, Held, Index, Journal, Member, Method, Population, State, Traffic};
 use crate::cluster::World;
@@ -53,6 +54,24 @@ pub struct Round {
     pub traffic: Traffic,
     /// What the members remember now.
     pub held: Index,
+    /// Of each party of a split model.
+    pub efforts: Vec<Effort>,
+}
+
+/// What rank 0's loop over the rounds drives.
+pub trait Rounds {
+    /// Trains round number `round`, and moves the model.
+    fn train(&mut self, round: usize) -> Result<Round>;
+
+    fn evaluate(&mut self, split: Split) -> Result<Tally>;
+
+    /// One tally for each client that has validation data.
+    fn evaluate_clients(&mut self) -> Result<Vec<Tally>>;
+
+    fn state(&self) -> &State;
+
+    /// Lets the other ranks go.
+    fn finish(self) -> Result<()>;
 }
 
 /// One rank's part in the run.
@@ -102,58 +121,6 @@ impl<'a> Federation<'a> {
             index,
             are_workers_current: false,
         }
-    }
-
-    pub fn state(&self) -> &State {
-        &self.state
-    }
-
-    /// On rank 0: trains round number `round`, and moves the model.
-    pub fn train(&mut self, round: usize) -> Result<Round> {
-        let cohort = self.method.enlist(&self.population, round);
-        let assign = |&member: &Member| {
-            (self.population.cost(member.client), (member, self.index.get(&member.client).cloned().unwrap_or_default()))
-        };
-        let mut hands = deal(cohort.members.iter().map(assign).collect(), self.workers());
-        hands.iter_mut().for_each(|hand| hand.sort_by_key(|(member, _)| member.client));
-        let leads = std::mem::take(&mut self.new_leads);
-        self.announce(Order::Train { round, hands: hands.clone(), leads: leads.clone() })?;
-        let (mut reports, inbox) = self.train_hands(round, &hands, &leads)?;
-        reports.sort_by_key(|report| report.client);
-        self.new_leads = reports.iter().flat_map(|report| report.leads.clone()).collect();
-        self.state.note_leads(&self.new_leads, self.population.examples.len());
-
-        let (discarded, traffic) = self.conclude(&cohort, &reports, inbox).with_context(|| format!("round {round}"))?;
-        let held: Index = reports
-            .iter()
-            .filter(|report| !report.held.is_empty())
-            .map(|report| (report.client, report.held.clone()))
-            .collect();
-        self.index.extend(held.clone());
-        Ok(Round {
-            discarded: discarded.into_iter().map(|place| cohort.members[place].client).collect(),
-            traffic,
-            tallies: reports.into_iter().map(|report| report.tally).collect(),
-            cohort,
-            held,
-        })
-    }
-
-    /// On rank 0: scores the model on a split.
-    pub fn evaluate(&mut self, split: Split) -> Result<Tally> {
-        self.announce(Order::Evaluate(split))?;
-        Ok(self.score_split(split)?.iter().sum())
-    }
-
-    /// On rank 0: scores the model on each client that has validation data.
-    pub fn evaluate_clients(&mut self) -> Result<Vec<Tally>> {
-        self.announce(Order::EvaluateClients)?;
-        self.score_clients()
-    }
-
-    /// On rank 0: lets the workers go.
-    pub fn finish(&self) -> Result<()> {
-        self.world.share(|| Ok(Order::Finish)).map(drop)
     }
 
     /// On the other ranks: carries out orders until the last.
@@ -320,5 +287,56 @@ impl<'a> Federation<'a> {
 
     fn workers(&self) -> usize {
         (self.world.size() - 1).max(1)
+    }
+}
+
+impl Rounds for Federation<'_> {
+    fn state(&self) -> &State {
+        &self.state
+    }
+
+    fn train(&mut self, round: usize) -> Result<Round> {
+        let cohort = self.method.enlist(&self.population, round);
+        let assign = |&member: &Member| {
+            (self.population.cost(member.client), (member, self.index.get(&member.client).cloned().unwrap_or_default()))
+        };
+        let mut hands = deal(cohort.members.iter().map(assign).collect(), self.workers());
+        hands.iter_mut().for_each(|hand| hand.sort_by_key(|(member, _)| member.client));
+        let leads = std::mem::take(&mut self.new_leads);
+        self.announce(Order::Train { round, hands: hands.clone(), leads: leads.clone() })?;
+        let (mut reports, inbox) = self.train_hands(round, &hands, &leads)?;
+        reports.sort_by_key(|report| report.client);
+        self.new_leads = reports.iter().flat_map(|report| report.leads.clone()).collect();
+        self.state.note_leads(&self.new_leads, self.population.examples.len());
+
+        let (discarded, traffic) = self.conclude(&cohort, &reports, inbox).with_context(|| format!("round {round}"))?;
+        let held: Index = reports
+            .iter()
+            .filter(|report| !report.held.is_empty())
+            .map(|report| (report.client, report.held.clone()))
+            .collect();
+        self.index.extend(held.clone());
+        Ok(Round {
+            discarded: discarded.into_iter().map(|place| cohort.members[place].client).collect(),
+            traffic,
+            tallies: reports.into_iter().map(|report| report.tally).collect(),
+            cohort,
+            held,
+            efforts: Vec::new(),
+        })
+    }
+
+    fn evaluate(&mut self, split: Split) -> Result<Tally> {
+        self.announce(Order::Evaluate(split))?;
+        Ok(self.score_split(split)?.iter().sum())
+    }
+
+    fn evaluate_clients(&mut self) -> Result<Vec<Tally>> {
+        self.announce(Order::EvaluateClients)?;
+        self.score_clients()
+    }
+
+    fn finish(self) -> Result<()> {
+        self.world.share(|| Ok(Order::Finish)).map(drop)
     }
 }

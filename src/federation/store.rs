@@ -19,14 +19,14 @@ pub type Held = BTreeMap<String, Version>;
 /// By client.
 pub type Index = BTreeMap<usize, Held>;
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Version {
     /// The round that wrote it.
     pub round: usize,
     digest: u64,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Store(pub PathBuf);
 
 impl Store {

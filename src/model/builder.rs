@@ -31,6 +31,7 @@ pub struct Built {
     pub roles: Vec<Role>,
     /// The numbers of each block's parameters.
     pub blocks: Vec<Range<usize>>,
+    pub blocks_of_head: usize,
     pub key_width: i64,
     pub key_heads: i64,
     /// The parameters that would train but for `model.frozen`, and so belong in an export.
@@ -115,7 +116,7 @@ impl<'a> Builder<'a> {
             let (first, block) = (self.built.origins.len(), block(self, number)?);
             let attention = &block.attention.branch;
             let key_width = match &attention.projections {
-                Projections::Separate([_, key, _]) => self.outputs_of(key),
+                Projections::Separate([_, key, _]) | Projections::ByPosition(_, [_, key, _]) => self.outputs_of(key),
                 Projections::Fused(all) => self.outputs_of(all) / 3,
             };
             (self.built.key_width, self.built.key_heads) = (key_width, key_width / attention.head_width);
@@ -132,8 +133,16 @@ impl<'a> Builder<'a> {
         self.declare(name, shape, stored.map_or(otherwise, |(name, _)| Origin::Stored(name.to_owned())), true)
     }
 
-    /// A parameter that the checkpoint must have. It trains unless there is an adapter that did not save it.
+    /// A parameter that the checkpoint must have, if there is one. It trains unless there is an adapter that did not save it.
     pub fn pretrained(&mut self, name: String, shape: &[i64], role: Role) -> Result<Param> {
+        if self.stored.is_empty() {
+            let origin = if shape.len() > 1 {
+                Origin::Normal { deviation: 0.02 }
+            } else {
+                Origin::Constant(f64::from(!name.ends_with(".bias")))
+            };
+            return Ok(self.declare(name, shape, origin, true));
+        }
         let Some((stored_name, stored_shape)) = self.stored.find(&name) else {
             bail!("the model's weights lack `{name}`; they do not match its config.json");
         };

@@ -53,6 +53,7 @@ impl Model {
             let (form, length, shape) =
                 (self.form(param), self.frozen_bytes_of(param) as i64, &self.layout.spec(param).shape);
             let bytes = match (&self.built.origins[param.index()], &mut rest) {
+                _ if self.is_foreign[param.index()] => return Ok(Kept::Plain(Tensor::new())),
                 (Origin::Stored(name), _) if device == Device::Cpu && self.is_ready(param, name) => {
                     self.stored.mapped(name)?
                 }
@@ -107,7 +108,7 @@ impl Model {
     }
 
     fn to_convert(&self) -> impl Iterator<Item = (Param, &str)> {
-        let frozen = self.layout.iter().filter(|(_, spec)| !spec.trainable);
+        let frozen = self.layout.iter().filter(|(param, spec)| !spec.trainable && !self.is_foreign[param.index()]);
         frozen.filter_map(|(param, _)| match &self.built.origins[param.index()] {
             Origin::Stored(name) if !self.is_ready(param, name) => Some((param, &**name)),
             _ => None,

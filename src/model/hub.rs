@@ -12,7 +12,7 @@ use super::pretrained::{CONFIG, Pretrained};
 use super::{stored, tokenizer};
 
 /// The folder of the model's files. What is cached is used as it is, so that runs repeat and need no network.
-pub fn fetch(id: &str) -> Result<PathBuf> {
+pub fn fetch(id: &str, with_weights: bool) -> Result<PathBuf> {
     let (owner, name) = hf_hub::split_id(id);
     let is_word = |part: &str| part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter));
     ensure!(
@@ -33,7 +33,7 @@ pub fn fetch(id: &str) -> Result<PathBuf> {
     })?;
     let folder = config.parent().context("the hub's cache has no folder for the model")?.to_owned();
     let is_adapter = || folder.join(peft::CONFIG).exists();
-    if !is_adapter() {
+    if with_weights && !is_adapter() {
         // A model that we cannot run is refused before its weights are downloaded.
         Pretrained::open(&folder)?;
     }
@@ -41,7 +41,9 @@ pub fn fetch(id: &str) -> Result<PathBuf> {
     for file in tokenizer::FILES {
         repository.file(file)?;
     }
-    if !is_adapter() && !folder.join(stored::INDEX).exists() && repository.file(stored::SINGLE)?.is_some() {
+    if !with_weights
+        || !is_adapter() && !folder.join(stored::INDEX).exists() && repository.file(stored::SINGLE)?.is_some()
+    {
         return Ok(folder);
     }
     let files = match !is_adapter() && repository.file(stored::INDEX)?.is_some() {

@@ -46,13 +46,13 @@ pub use self::source::{Source, Start};
 pub use self::spread::Spread;
 use self::stored::Stored;
 pub use self::tokenizer::Tokenizer;
-pub use self::trace::Trace;
+pub use self::trace::{Placed, Trace};
 #[cfg(doc)]
 use crate::compute::Weights;
 use crate::compute::{Layout, Param, Precision, Seed};
 
 /// What a model outputs.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Head {
     /// Scores of the named classes for a whole text or image.
     Example(Vec<String>),
@@ -65,6 +65,16 @@ pub enum Head {
 }
 
 impl Head {
+    /// One of the same size that says nothing of the data.
+    pub fn blank(&self) -> Self {
+        let classes = vec![String::new(); self.classes().len()];
+        match self {
+            Self::Example(_) => Self::Example(classes),
+            Self::Token(_) => Self::Token(classes),
+            Self::NextToken | Self::Words { .. } => Self::NextToken,
+        }
+    }
+
     pub fn classes(&self) -> &[String] {
         match self {
             Self::Example(classes) | Self::Token(classes) | Self::Words { classes, .. } => classes,
@@ -129,6 +139,8 @@ pub struct Model {
     built_in: Option<String>,
     head_kind: Head,
     images: Option<ImageFormat>,
+    /// For each parameter, whether another party has it.
+    is_foreign: Vec<bool>,
 }
 
 impl Model {
@@ -160,6 +172,7 @@ impl Model {
         };
         let (built, Start { pretrained, built_in, template, .. }) = (builder.finish()?, start);
         Ok(Self {
+            is_foreign: vec![false; built.origins.len()],
             layout: built.layout.clone(),
             body: network.body,
             blocks: 1..1 + built.blocks.len(),
@@ -178,6 +191,21 @@ impl Model {
             head_kind: head,
             images: images.cloned(),
         })
+    }
+
+    /// One party's share: the blocks that `holds` names and, if it names `None`, all that is no block. Nothing else is
+    /// loaded or trained.
+    pub fn part(mut self, holds: impl Fn(Option<usize>) -> bool) -> Self {
+        self.is_foreign = self.layout.iter().map(|(param, _)| !holds(self.block_of(param))).collect();
+        self.layout = self.layout.only(|param| !self.is_foreign[param.index()]);
+        // Without the head, every position is read, a prompt's too.
+        self.geometry.iter_mut().for_each(|geometry| geometry.reads_first |= !holds(None));
+        self
+    }
+
+    /// How many of the last blocks belong to the head.
+    pub fn blocks_of_head(&self) -> usize {
+        self.built.blocks_of_head
     }
 
     /// The trainable values that training starts from, as one flat buffer on the CPU.
@@ -235,7 +263,7 @@ impl Model {
         2 * self.blocks.len() * self.built.key_width as usize * self.precision.kind().elt_size_in_bytes()
     }
 
-    fn block_of(&self, param: Param) -> Option<usize> {
+    pub fn block_of(&self, param: Param) -> Option<usize> {
         self.built.blocks.iter().position(|block| block.contains(&param.index()))
     }
 

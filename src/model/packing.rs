@@ -33,6 +33,8 @@ pub struct Geometry {
     pub(super) rotary: Option<Rotary>,
     /// The positions before each sequence that prefix tuning has keys for.
     pub(super) prefix: usize,
+    /// Whether a text is cut into documents at its end tokens, and nothing is seen across them.
+    pub restarts: bool,
     /// The tokens that prompt tuning puts before each sequence.
     pub(super) prompt: usize,
     /// Whether what is read is the very first position, a prompt's too.

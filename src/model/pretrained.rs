@@ -50,6 +50,18 @@ impl Pretrained {
         Ok(Self { folder: folder.to_owned(), adapter: None, virtual_tokens: [0, 0], config, architecture, blueprint })
     }
 
+    /// A model that has no weights yet, with the vocabulary of the tokenizer in `folder`.
+    pub(super) fn untrained(mut config: Value, folder: &Path) -> Result<Self> {
+        config["vocab_size"] =
+            super::tokenizer::definition_in(folder)?.get_vocab(true).into_values().max().map(|last| last + 1).into();
+        if folder.join(CONFIG).exists() {
+            config["eos_token_id"] = read_json::<Value>(&folder.join(CONFIG))?["eos_token_id"].take();
+        }
+        let config: Map<String, Value> = serde_json::from_value(config)?;
+        let (architecture, blueprint) = interpret(config.clone())?;
+        Ok(Self { folder: folder.to_owned(), adapter: None, virtual_tokens: [0, 0], config, architecture, blueprint })
+    }
+
     pub fn geometry(&self) -> Geometry {
         let (plain, [prefix, prompt]) = (self.blueprint.geometry(), self.virtual_tokens);
         Geometry { positions: plain.positions.saturating_sub(prefix + prompt), prefix, prompt, ..plain }

@@ -15,6 +15,8 @@ pub struct ModelSettings {
     pub name: String,
     /// The model under the adapter that `name` names.
     pub base: Option<String>,
+    /// For a transformer that starts from random weights: the folder or Hugging Face id of a model whose tokenizer it takes.
+    pub tokenizer: Option<String>,
     #[serde(default, with = "choice")]
     pub adapter: Option<Adapter>,
     #[serde(default)]
@@ -37,6 +39,6 @@ pub struct ModelSettings {
 
 impl ModelSettings {
     pub fn names_built_in(&self) -> bool {
-        architectures::BUILT_IN.iter().any(|(name, _)| *name == self.name)
+        architectures::built_in(&self.name).is_some() || architectures::pangu::config_of(&self.name).is_some()
     }
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::adapter::Adapter;
 use super::adapter::peft::{self, SavedAdapter};
-use super::architectures::{self, BuiltIn, char_lstm};
+use super::architectures::{self, BuiltIn, char_lstm, pangu};
 use super::pretrained::{CONFIG, Pretrained, read_json};
 use super::stored::{self, Stored};
 use super::{Geometry, Head, ImageFormat, ModelSettings, Tokenizer, hub, tokenizer};
@@ -25,6 +25,8 @@ pub struct Source {
     /// Absent for a model that starts at random.
     folder: Option<PathBuf>,
     adapter: Option<PathBuf>,
+    /// Present for a transformer that starts at random.
+    tokenizer: Option<PathBuf>,
 }
 
 /// What is known of a model before its task's data is read.
@@ -68,9 +70,25 @@ impl ModelSettings {
     /// Finds the model, downloading what the hub's cache lacks, and fills in the settings that depend on it.
     /// A folder must already have an absolute path.
     pub fn resolve(&mut self) -> Result<Source> {
+        if pangu::config_of(&self.name).is_some() {
+            let name = self
+                .tokenizer
+                .as_ref()
+                .with_context(|| format!("{} needs a `model.tokenizer`, such as distilbert/distilgpt2", self.name))?;
+            ensure!(
+                self.adapter.is_none() && self.base.is_none() && self.quantisation.is_none(),
+                "{} starts from random weights, so there is nothing to adapt or to quantise",
+                self.name
+            );
+            return Ok(Source {
+                tokenizer: Some(locate(name, false).context("`model.tokenizer`")?),
+                ..Source::default()
+            });
+        }
+        ensure!(self.tokenizer.is_none(), "`model.tokenizer` is for the pangu models; {} has its own", self.name);
         let mut source = Source { built_in: self.names_built_in().then(|| self.name.clone()), ..Source::default() };
         if source.built_in.is_none() {
-            source.folder = Some(locate(&self.name).context("`model.name`")?);
+            source.folder = Some(locate(&self.name, true).context("`model.name`")?);
             source.adapter = source.folder.take_if(|folder| folder.join(peft::CONFIG).exists());
         }
         let saved = source.adapter.as_deref().map(SavedAdapter::read).transpose()?;
@@ -78,7 +96,8 @@ impl ModelSettings {
         if let Some(saved) = &saved {
             self.base = self.base.take().or(saved.base.clone());
             let base = self.base.as_ref().context("the adapter does not name its base model; set `model.base`")?;
-            source.folder = Some(locate(base).context("the adapter's base model, which `model.base` can replace")?);
+            source.folder =
+                Some(locate(base, true).context("the adapter's base model, which `model.base` can replace")?);
         }
         if let Some(folder) = &source.folder {
             let config: Value = read_json(&folder.join(CONFIG))?;
@@ -115,14 +134,14 @@ impl ModelSettings {
     }
 }
 
-fn locate(name: &str) -> Result<PathBuf> {
+fn locate(name: &str, with_weights: bool) -> Result<PathBuf> {
     let path = Path::new(name);
     // peft notes a base model's folder as it was typed.
     if path.is_absolute() || path.join(CONFIG).exists() {
         path.read_dir().with_context(|| format!("cannot read the folder {name}"))?;
         return Ok(std::path::absolute(path)?);
     }
-    hub::fetch(name).with_context(|| name.to_owned())
+    hub::fetch(name, with_weights).with_context(|| name.to_owned())
 }
 
 impl Source {
@@ -131,7 +150,13 @@ impl Source {
     }
 
     pub fn start(&self, settings: &ModelSettings) -> Result<Start> {
-        let pretrained = self.folder.as_deref().filter(|_| !self.is_built_in()).map(Pretrained::open).transpose()?;
+        let pretrained = self.folder.as_deref().filter(|_| !self.is_built_in()).map(Pretrained::open);
+        let untrained = || {
+            pangu::config_of(&settings.name)
+                .zip(self.tokenizer.as_ref())
+                .map(|(config, folder)| Pretrained::untrained(config, folder))
+        };
+        let pretrained = pretrained.or_else(untrained).transpose()?;
         let virtual_tokens = settings.adapter.as_ref().map(Adapter::virtual_tokens).unwrap_or_default();
         let config = self.saved_config()?;
         let names = serde_json::from_value::<BTreeMap<usize, String>>(config["id2label"].clone());
@@ -166,10 +191,12 @@ impl Source {
     /// For each key that names a folder: the folder, and its files that decide what the model computes.
     pub fn files(&self) -> Result<Vec<(&'static str, &Path, Vec<PathBuf>)>> {
         let mut found = Vec::new();
-        for (key, folder) in ["model.name", "model.base"].into_iter().zip(self.adapter.iter().chain(&self.folder)) {
-            let weights = match Some(folder) == self.adapter.as_ref() {
-                true => [peft::CONFIG, peft::WEIGHTS].map(String::from).into(),
-                false => stored::file_names(folder)?,
+        let folders = ["model.name", "model.base"].into_iter().zip(self.adapter.iter().chain(&self.folder));
+        for (key, folder) in folders.chain(self.tokenizer.iter().map(|folder| ("model.tokenizer", folder))) {
+            let weights = match Some(folder) {
+                own if own == self.adapter.as_ref() => [peft::CONFIG, peft::WEIGHTS].map(String::from).into(),
+                own if own == self.tokenizer.as_ref() => [].into(),
+                _ => stored::file_names(folder)?,
             };
             let names = [CONFIG].into_iter().chain(tokenizer::FILES).chain(weights.iter().map(String::as_str));
             found.push((key, &**folder, names.map(|name| folder.join(name)).filter(|path| path.exists()).collect()));

@@ -2,7 +2,7 @@
 
 use tch::Device;
 
-use super::{Model, Pass, Stage};
+use super::{Model, Pass, Placed};
 
 /// The first device also has all that is not a block, and the trainable values.
 pub struct Spread {
@@ -28,13 +28,14 @@ impl Spread {
     }
 
     /// Each stage of the body, with the one of the devices' `passes` that is its own.
-    pub fn stages<'a>(
-        &'a self,
-        model: &'a Model,
-        passes: &'a [Pass<'a>],
-    ) -> impl Iterator<Item = (&'a dyn Stage, &'a Pass<'a>)> {
+    pub fn stages<'a>(&'a self, model: &'a Model, passes: &'a [Pass<'a>]) -> Vec<Placed<'a>> {
         let block = |stage: usize| model.blocks.contains(&stage).then(|| stage - model.blocks.start);
-        model.body.iter().enumerate().map(move |(number, stage)| (&**stage, &passes[self.place_of(block(number))]))
+        model
+            .body
+            .iter()
+            .enumerate()
+            .map(move |(number, stage)| (&**stage, &passes[self.place_of(block(number))]))
+            .collect()
     }
 
     fn place_of(&self, block: Option<usize>) -> usize {

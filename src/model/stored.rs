@@ -82,6 +82,11 @@ impl Stored {
         Ok(())
     }
 
+    /// Whether there are no files at all.
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
     pub fn overlaid(&self) -> impl Iterator<Item = &str> {
         self.overlaid.iter().map(String::as_str)
     }

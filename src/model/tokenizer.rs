@@ -1,6 +1,7 @@
 //! A pretrained model's tokenizer.
 
 use std::collections::HashSet;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Map, Value};
@@ -34,14 +35,7 @@ pub struct Tokenizer {
 impl Tokenizer {
     pub fn load(model: &Pretrained) -> Result<Self> {
         let folder = model.tokenizer_folder();
-        let path = folder.join(DEFINITION);
-        ensure!(
-            path.exists(),
-            "{} has no {DEFINITION}; load the tokenizer in transformers and call `save_pretrained` to write one",
-            folder.display()
-        );
-        let mut inner =
-            tokenizers::Tokenizer::from_file(&path).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+        let mut inner = definition_in(folder)?;
         // Some files ask for padding or truncation, and both are ours to decide.
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
 
@@ -183,4 +177,14 @@ impl Tokenizer {
         let (start, whole) = (decode(&[before])?, decode(&[before, tokens])?);
         whole.strip_prefix(&start).map_or_else(|| decode(&[tokens]), |added| Ok(added.to_owned()))
     }
+}
+
+pub(super) fn definition_in(folder: &Path) -> Result<tokenizers::Tokenizer> {
+    let path = folder.join(DEFINITION);
+    ensure!(
+        path.exists(),
+        "{} has no {DEFINITION}; load the tokenizer in transformers and call `save_pretrained` to write one",
+        folder.display()
+    );
+    tokenizers::Tokenizer::from_file(&path).map_err(|error| anyhow!("{}: {error}", path.display()))
 }

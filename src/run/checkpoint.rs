@@ -16,7 +16,6 @@ use super::identity::{Identity, digest};
 use super::{durable, lock};
 use crate::compute::{Layout, read_tensor, write_tensors};
 use crate::federation::{Index, State, Store};
-use crate::model::Model;
 
 /// Raise this, and migrate in [`Manifest::read`], when a released manifest would no longer be read as it was meant.
 const FORMAT: u64 = 2;
@@ -150,8 +149,12 @@ impl Checkpoints {
     }
 
     /// The server's state that the manifest names.
-    pub fn state(&self, manifest: &Manifest, model: &Model) -> Result<State> {
-        let layout = &model.layout;
+    pub fn state(
+        &self,
+        manifest: &Manifest,
+        layout: &Layout,
+        first_values: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<State> {
         let read = |(name, stored): (&String, &Stored)| {
             let path = self.0.join(&stored.file);
             let checked = || {
@@ -165,7 +168,7 @@ impl Checkpoints {
         };
         let mut buffers: BTreeMap<String, Tensor> = manifest.server.iter().map(read).collect::<Result<_>>()?;
         let notes = manifest.notes.iter().map(read).collect::<Result<_>>()?;
-        Ok(State { values: buffers.remove(VALUES).map_or_else(|| model.starting_values(), Ok)?, buffers, notes })
+        Ok(State { values: buffers.remove(VALUES).map_or_else(first_values, Ok)?, buffers, notes })
     }
 
     /// Stores the state after `round`, and gives the manifest that follows `latest`, which is not yet committed.

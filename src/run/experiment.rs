@@ -99,7 +99,10 @@ impl Experiment {
             }
         }
         let own = (!model.names_built_in()).then_some(("model.name", &mut model.name));
-        for (key, name) in own.into_iter().chain(model.base.as_mut().map(|base| ("model.base", base))) {
+        let others = [("model.base", &mut model.base), ("model.tokenizer", &mut model.tokenizer)];
+        for (key, name) in
+            own.into_iter().chain(others.into_iter().filter_map(|(key, name)| Some((key, name.as_mut()?))))
+        {
             let as_folder = anchored(key, Path::new(name));
             if as_folder.is_dir() || name.starts_with(['.', '~']) || name.matches('/').count() > 1 {
                 *name = as_folder.to_string_lossy().into_owned();
@@ -203,7 +206,7 @@ mod tests {
         let overrides: Vec<Override> = sets.iter().map(|set| set.parse().unwrap()).collect();
         Experiment::parse(&format!("{LEAST}{more}"), &overrides)
             .and_then(|mut experiment| {
-                experiment.client.resolve(false, experiment.model.adapter.is_some(), true).and(experiment.tree())
+                experiment.client.resolve(false, experiment.model.adapter.is_some()).and(experiment.tree())
             })
             .map_err(|error| format!("{error:#}"))
     }

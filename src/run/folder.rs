@@ -7,6 +7,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
+use tch::Tensor;
+
 use super::checkpoint::{Checkpoints, Manifest};
 use super::client_files::ClientFiles;
 use super::durable;
@@ -16,7 +18,7 @@ use super::lock::Lock;
 use super::plan::{Parts, Plan};
 use super::record::Record;
 use crate::compute::Layout;
-use crate::federation::{Index, Journal, State};
+use crate::federation::{Index, Journal, State, split};
 use crate::model::Model;
 
 pub const MODEL: &str = "model";
@@ -36,6 +38,7 @@ pub struct RunFolder {
     state: State,
     /// Whether the next round changes the values of that state in place.
     moves_in_place: bool,
+    is_split: bool,
     clients: ClientFiles,
     /// Folders that the last complete round's model should go to.
     due_models: Vec<PathBuf>,
@@ -62,7 +65,11 @@ impl RunFolder {
             metrics_length: 0,
         };
         let Earlier { mut manifest, records, metrics_length } = Earlier::find(path, identity)?.unwrap_or_else(fresh);
-        let mut state = checkpoints.state(&manifest, model).with_context(|| name(path))?;
+        // The parties of a split model keep its values themselves.
+        let is_split = method.algorithm.split().is_some();
+        let layout = if is_split { Layout::default() } else { model.layout.clone() };
+        let first_values = || if is_split { Ok(Tensor::from_slice::<f32>(&[])) } else { model.starting_values() };
+        let mut state = checkpoints.state(&manifest, &layout, first_values).with_context(|| name(path))?;
         if let Some((replay, stored)) = method.algorithm.replay().zip(manifest.server_round) {
             log::info!("replaying rounds {} to {} from the checkpoint's log", stored + 1, manifest.round);
             Journal::new(replay, &model.layout, plan.population()).catch_up(&mut state, stored + 1..=manifest.round);
@@ -92,7 +99,7 @@ impl RunFolder {
             .with_context(|| cannot_write_metrics(path))?;
         let best_merit =
             records.iter().filter_map(|record| identity.experiment.checkpoint.merit(record)).reduce(f64::max);
-        let (round, layout) = (manifest.round, model.layout.clone());
+        let round = manifest.round;
         let mut folder = Self {
             path: path.to_owned(),
             lock,
@@ -103,6 +110,7 @@ impl RunFolder {
             saved_at: Instant::now(),
             round,
             state,
+            is_split,
             moves_in_place: method.algorithm.replay().is_some(),
             clients,
             due_models: Vec::new(),
@@ -199,7 +207,12 @@ impl RunFolder {
     fn write_models(&mut self, model: &Model) -> Result<()> {
         let folders = std::mem::take(&mut self.saved.unwritten_models);
         for folder in &folders {
-            let write = |draft: &Path| model.export(&self.state.values, draft);
+            let write = |draft: &Path| match self.is_split {
+                true => {
+                    model.export(&split::assemble(model, &self.checkpoints.client_store(), &self.clients.index)?, draft)
+                }
+                false => model.export(&self.state.values, draft),
+            };
             durable::replace(&self.path.join(folder), write)
                 .context("the round is saved, and the same command writes its model")?;
         }

@@ -14,9 +14,11 @@ use crate::data::{self, DataSettings, HeldOut, Partition};
 use crate::model::Source;
 
 /// These change no result, beyond rounding and which rounds have scores.
-const FREE_KEYS: [&str; 7] = [
+const FREE_KEYS: [&str; 9] = [
     "evaluate_every",
     "group_size",
+    "algorithm.cuts",
+    "algorithm.micro_batches",
     "model.checkpointing",
     "task.generation.batch_size",
     "checkpoint.every",

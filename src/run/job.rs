@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
 use super::earlier::Earlier;
@@ -11,10 +12,10 @@ use super::folder::{MODEL, RunFolder, checkpoints_in};
 use super::guard::GuardedFolder;
 use super::identity::Identity;
 use super::plan::{Parts, Plan};
-use super::{Override, Overview, Record, Registries};
+use super::{Experiment, Override, Overview, Record, Registries, parties};
 use crate::cluster::{Seat, World};
 use crate::data::Split;
-use crate::federation::{Federation, Index, Room, State, Worker};
+use crate::federation::{Federation, Index, Room, Rounds, State, Store, Worker};
 use crate::task::{Learner, Tally};
 
 /// Hears, on rank 0, how the job goes.
@@ -32,13 +33,32 @@ pub struct Job<'a> {
     pub registries: &'a Registries,
 }
 
+/// What rank 0 tells the others at the start.
+#[derive(Serialize, Deserialize)]
+enum Task {
+    Nothing,
+    Train(Box<Plan>, Store),
+    /// A follower's brief, as JSON: settings need a format that describes itself.
+    Follow(String),
+}
+
 impl Job<'_> {
+    /// Whether the model is to be cut among the ranks. A fault in the experiment is left for the run to report.
+    pub fn is_split(&self) -> bool {
+        let algorithm = Experiment::load(self.file, self.overrides)
+            .and_then(|mut experiment| self.registries.methods.algorithms.build(&mut experiment.algorithm));
+        algorithm.is_ok_and(|algorithm| algorithm.split().is_some())
+    }
+
     /// Does all that a job of this many ranks would do before its first round, but writes nothing to the run folder.
     pub fn check(&self, ranks: Option<usize>) -> Result<Overview> {
         let plan = Plan::new(self.file, self.overrides, self.registries)?;
-        plan.warn_of_idle_workers(ranks.unwrap_or(1));
+        let parts = plan.parts(self.registries)?;
+        if parties::brief(&plan, &parts, &checkpoints_in(&self.output).client_store(), ranks)?.is_none() {
+            plan.warn_of_idle_workers(ranks.unwrap_or(1));
+        }
         let earlier = Earlier::find(&self.output, &Identity::of(&plan.experiment, &plan.source)?)?;
-        Ok(Overview::new(&plan, &plan.parts(self.registries)?, earlier.map_or(0, |earlier| earlier.records.len())))
+        Ok(Overview::new(&plan, &parts, earlier.map_or(0, |earlier| earlier.records.len())))
     }
 
     /// Every rank calls this. After an error, the caller must end the whole job.
@@ -49,21 +69,40 @@ impl Job<'_> {
         time_limit: Option<Duration>,
         observer: &mut dyn Observer,
     ) -> Result<()> {
-        let (folder, mut identity) = (GuardedFolder::default(), None);
-        let plan = world.share(|| {
+        let (folder, mut identity, mut split) = (GuardedFolder::default(), None, None);
+        let task = world.share(|| {
             folder.guard(time_limit);
             let plan = Plan::new(self.file, self.overrides, self.registries)?;
             let identity = identity.insert(Identity::of(&plan.experiment, &plan.source)?);
             let finished =
                 Earlier::find(&self.output, identity)?.filter(|earlier| earlier.finishes(identity, &self.output));
-            let Some(last) = finished.as_ref().and_then(|earlier| earlier.records.last()) else {
-                return Ok(Some((plan, checkpoints_in(&std::path::absolute(&self.output)?).client_store())));
-            };
-            log::info!("the run is finished already; raise `rounds` to extend it");
-            observer.finished(last, &self.output.join(MODEL));
-            Ok(None)
+            if let Some(last) = finished.as_ref().and_then(|earlier| earlier.records.last()) {
+                log::info!("the run is finished already; raise `rounds` to extend it");
+                observer.finished(last, &self.output.join(MODEL));
+                return Ok(Task::Nothing);
+            }
+            let store = checkpoints_in(&std::path::absolute(&self.output)?).client_store();
+            Ok(match parties::brief(&plan, &plan.parts(self.registries)?, &store, Some(world.size()))? {
+                Some(brief) => Task::Follow(serde_json::to_string(&split.insert((plan, brief)).1)?),
+                None => Task::Train(Box::new(plan), store),
+            })
         })?;
-        let Some((plan, store)) = plan else { return Ok(()) };
+        let root = identity.map(|identity| Root { output: &self.output, identity, folder, observer });
+        match (task, root, split) {
+            (Task::Nothing, ..) => Ok(()),
+            (Task::Train(plan, store), root, _) => self.federate(&plan, store, world, seat, root),
+            (Task::Follow(_), Some(root), Some((plan, brief))) => {
+                let parts = plan.parts(self.registries)?;
+                let shares = parties::shares(&brief, &plan, &parts, world)?;
+                root.drive(&plan, &parts, |state, index| {
+                    parties::lead((&brief, &shares), &plan, &parts, world, seat, state, index)
+                })
+            }
+            (Task::Follow(brief), ..) => parties::follow(&serde_json::from_str(&brief)?, world, seat),
+        }
+    }
+
+    fn federate(&self, plan: &Plan, store: Store, world: &World, seat: &Seat, root: Option<Root>) -> Result<()> {
         let parts = plan.parts(self.registries)?;
         let (works, devices) = (!world.is_root() || world.size() == 1, seat.devices());
         let converted = world.once_a_host(works && devices == [Device::Cpu], || parts.model.converted_weights())?;
@@ -80,7 +119,7 @@ impl Job<'_> {
                 Room { group_size, gpu_memory: seat.gpu_memory },
             )
         });
-        let federation = |state: &State, index: Index| {
+        let federation = |state: &State, index: &Index| {
             anyhow::Ok(Federation::new(
                 world,
                 plan.population(),
@@ -88,34 +127,54 @@ impl Job<'_> {
                 &parts.model,
                 worker.transpose()?,
                 state,
-                index,
+                index.clone(),
             ))
         };
-        let Some(identity) = identity else {
+        let Some(root) = root else {
             let values = Tensor::empty([parts.model.layout.trainable_values()], (Kind::Float, Device::Cpu));
-            return federation(&State::new(values), Index::new())?.serve();
+            return federation(&State::new(values), &Index::new())?.serve();
         };
-
         plan.warn_of_idle_workers(world.size());
-        let (opened, mut records) = RunFolder::open(&self.output, &identity, &plan, &parts)?;
-        let (done, mut federation) = (opened.round(), federation(opened.state(), opened.index().clone())?);
+        root.drive(plan, &parts, federation)
+    }
+}
+
+/// What rank 0 alone has.
+struct Root<'a> {
+    output: &'a Path,
+    identity: Identity,
+    folder: GuardedFolder,
+    observer: &'a mut dyn Observer,
+}
+
+impl Root<'_> {
+    /// Opens the run's folder, and plays the rounds that it lacks with what `resume` makes of its checkpoint.
+    fn drive<R: Rounds>(
+        self,
+        plan: &Plan,
+        parts: &Parts,
+        resume: impl FnOnce(&State, &Index) -> Result<R>,
+    ) -> Result<()> {
+        let Self { output, identity, folder, observer } = self;
+        let (opened, mut records) = RunFolder::open(output, &identity, plan, parts)?;
+        let (done, mut rounds) = (opened.round(), resume(opened.state(), opened.index())?);
         folder.set(opened);
-        observer.began(&Overview::new(&plan, &parts, done));
+        observer.began(&Overview::new(plan, parts, done));
         let mut last = records.pop();
         for round in done + 1..=plan.experiment.rounds.get() {
-            let (record, held) = play(&mut federation, &plan, &parts, round)?;
-            folder.with(|folder| folder.add_round(&record, federation.state(), &held, &parts.model))?;
+            let (record, held) = play(&mut rounds, plan, parts, round)?;
+            folder.with(|folder| folder.add_round(&record, rounds.state(), &held, &parts.model))?;
             observer.finished_round(last.insert(record));
         }
-        observer.finished(&last.expect("a run has a round"), &self.output.join(MODEL));
-        federation.finish()?;
+        observer.finished(&last.expect("a run has a round"), &output.join(MODEL));
+        rounds.finish()?;
         folder.with(RunFolder::release);
         Ok(())
     }
 }
 
 /// One round with its evaluation. It also gives what the round's clients remember now.
-fn play(federation: &mut Federation, plan: &Plan, parts: &Parts, round: usize) -> Result<(Record, Index)> {
+fn play(federation: &mut impl Rounds, plan: &Plan, parts: &Parts, round: usize) -> Result<(Record, Index)> {
     let (began, trained) = (Instant::now(), federation.train(round)?);
     let mut record = Record::new(&trained, &parts.method, &plan.population());
     let scores = |tally: &Tally, name: &str| {

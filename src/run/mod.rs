@@ -12,6 +12,7 @@ mod job;
 mod lock;
 mod overrides;
 mod overview;
+mod parties;
 mod plan;
 mod record;
 mod saving;

@@ -38,12 +38,11 @@ impl Plan {
         let trainer = registries.tasks.build(&mut experiment.task).context("`task`")?;
         experiment.model.dropout = experiment.model.dropout.or(trainer.dropout());
         let source = experiment.model.resolve()?;
-        let replays = registries
-            .methods
-            .algorithms
-            .build(&mut experiment.algorithm.clone())
-            .is_ok_and(|algorithm| algorithm.replay().is_some());
-        experiment.client.resolve(source.is_built_in(), experiment.model.adapter.is_some(), !replays)?;
+        // An algorithm that cannot be built is reported with the rest of the method.
+        if let Ok(algorithm) = registries.methods.algorithms.build(&mut experiment.algorithm.clone()) {
+            algorithm.fill_in(&mut experiment.client, !source.is_built_in() && experiment.model.adapter.is_none());
+        }
+        experiment.client.resolve(source.is_built_in(), experiment.model.adapter.is_some())?;
         let roster = experiment.method(&registries.methods, source.is_built_in())?.algorithm.roster();
         let mut dataset = trainer.prepare(&mut experiment.data, &source.start(&experiment.model)?, experiment.seed)?;
         if experiment.privacy.is_some() {

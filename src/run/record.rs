@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use super::saving::lower_is_better;
 use crate::data::Split;
+use crate::federation::split::Effort;
 use crate::federation::{Method, Population, Round};
 use crate::task::{Metrics, Tally};
 
@@ -34,14 +35,42 @@ pub struct Record {
     pub bytes_down: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub epsilon: Option<f64>,
+    #[serde(flatten)]
+    pub parties: Parties,
     /// On an evaluated round: for each split and then for the clients, the loss and then the task's own metrics.
     #[serde(flatten)]
     pub scores: Map<String, Value>,
 }
 
+/// For a split model: a number for each party, the leader's first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Parties {
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub receive_seconds: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub forward_seconds: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub send_seconds: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub backward_seconds: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub update_seconds: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bytes_sent: Vec<usize>,
+}
+
+impl Parties {
+    fn of(efforts: &[Effort]) -> Self {
+        let [receive_seconds, forward_seconds, send_seconds, backward_seconds, update_seconds] =
+            std::array::from_fn(|phase| efforts.iter().map(|effort| effort.seconds[phase]).collect());
+        let bytes_sent = efforts.iter().map(|effort| effort.bytes_sent).collect();
+        Self { receive_seconds, forward_seconds, send_seconds, backward_seconds, update_seconds, bytes_sent }
+    }
+}
+
 impl Record {
     pub(super) fn new(
-        Round { cohort, tallies, discarded, traffic, .. }: &Round,
+        Round { cohort, tallies, discarded, traffic, efforts, .. }: &Round,
         method: &Method,
         population: &Population,
     ) -> Self {
@@ -59,13 +88,14 @@ impl Record {
             attackers: method.is_attacked().then(|| attackers.collect()),
             discarded: discarded.clone(),
             examples: tallies.iter().map(|tally| tally.examples).sum(),
-            lr: population.settings.scheduled_rate(cohort.round, population.rounds),
+            lr: population.scheduled_rate(cohort.round),
             train_loss: loss(&honest),
             train_accuracy: honest.accuracy(),
             train_reward_margin: honest.margin(),
             bytes_up: traffic.up,
             bytes_down: traffic.down,
             epsilon: method.privacy.as_ref().and_then(|privacy| privacy.epsilon(cohort.round)),
+            parties: Parties::of(efforts),
             scores: Map::new(),
         }
     }

@@ -20,7 +20,7 @@ pub struct Learner<'a> {
     pub device: Device,
     /// The most scores that exist at once. A vocabulary's scores for every token would dwarf the rest of a pass.
     pub most_scores: usize,
-    pub(super) collator: Collator,
+    pub collator: Collator,
 }
 
 /// What a batch gave, still on the device.
@@ -65,14 +65,30 @@ impl<'a> Learner<'a> {
 
     /// Adds to each client's gradient that of its summed loss, times the client's entry in `scales`.
     pub fn learn<'e>(&self, clients: Vec<Vec<Pick<'e>>>, weights: &dyn Weights, scales: &[f32]) -> Outcome<'e> {
-        let present = padded(&clients, |pick, present| present.extend((0..self.terms(pick.example)).map(|_| 1.0)));
-        let terms = present.len() / clients.len();
-        let scaled: Vec<f32> =
-            present.iter().enumerate().map(|(index, present)| present * scales[index / terms]).collect();
-        let loss_gradient = upload(&scaled, &[clients.len() as i64, -1], self.device);
+        let loss_gradient = self.loss_gradient(&clients, scales);
         let scored =
             self.drive(&clients, weights, true, |scoring, features| scoring.score(features, Some(&loss_gradient)));
         Outcome { clients, scored }
+    }
+
+    /// The end of a pass whose body was run elsewhere. With `scales`, this starts the backward pass, as in [`Self::learn`].
+    pub fn conclude<'e>(
+        &self,
+        clients: Vec<Vec<Pick<'e>>>,
+        features: &Tensor,
+        pass: &Pass,
+        scales: Option<&[f32]>,
+    ) -> Outcome<'e> {
+        let loss_gradient = scales.map(|scales| self.loss_gradient(&clients, scales));
+        let scored = Scoring::new(self, &clients, pass.at_read_rows()).score(features, loss_gradient.as_ref());
+        Outcome { clients, scored }
+    }
+
+    fn loss_gradient(&self, clients: &[Vec<Pick>], scales: &[f32]) -> Tensor {
+        let present = padded(clients, |pick, present| present.extend((0..self.terms(pick.example)).map(|_| 1.0)));
+        let terms = present.len() / clients.len();
+        let scaled = Vec::from_iter(present.iter().enumerate().map(|(index, present)| present * scales[index / terms]));
+        upload(&scaled, &[clients.len() as i64, -1], self.device)
     }
 
     /// Runs the body, and has `finish` take its features on. With `trains`, that starts a backward pass.
@@ -86,10 +102,10 @@ impl<'a> Learner<'a> {
         let batch = |&device: &Device| self.collator.batch(clients, trains && self.model.has_dropout(), device);
         let batches: Vec<Batch> = self.spread.devices.iter().map(batch).collect();
         let passes: Vec<Pass> = batches.iter().map(|batch| batch.pass(weights)).collect();
-        let trace =
-            Trace::new(self.spread.stages(self.model, &passes), &batches[0].input, self.model.forgets_activations());
+        let stages = self.spread.stages(self.model, &passes);
+        let trace = Trace::new(&stages, &batches[0].input, self.model.forgets_activations());
         let result = finish(&Scoring::new(self, clients, passes[0].at_read_rows()), &trace.output.to(self.device));
-        trace.finish();
+        trace.finish(&stages);
         result
     }
 

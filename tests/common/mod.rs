@@ -195,7 +195,7 @@ impl Run {
     pub fn metrics(&self) -> Vec<Value> {
         let untimed = |line: &str| {
             let mut record: Value = serde_json::from_str(line).unwrap();
-            record.as_object_mut().unwrap().shift_remove("seconds").unwrap();
+            record.as_object_mut().unwrap().retain(|name, _| !name.ends_with("seconds"));
             record
         };
         self.text("metrics.jsonl").lines().map(untimed).collect()

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 use crate::compute::{Changes, Descent, Direction, Inertia, Layout, Point, Purpose, Rule, Shift, Stride};
-use crate::federation::{Algorithm, Group, Population, Replay, State, Trained, Weighting};
+use crate::federation::{Algorithm, ClientSettings, Group, Population, Replay, State, Trained, Weighting};
 use crate::settings::{Fraction, NonNegative, Positive};
 use crate::task::Tally;
 
@@ -95,6 +95,12 @@ impl Algorithm for DeComFl {
         Some(self)
     }
 
+    fn fill_in(&self, client: &mut ClientSettings, tunes_all: bool) {
+        client.usual_steps(1);
+        client.optimizer.get_or_insert(Rule::Sgd {});
+        client.lr.get_or_insert(NonNegative(if tunes_all { 5e-6 } else { 1e-4 }));
+    }
+
     fn weighting(&self, _: &Descent) -> Weighting {
         Weighting::Equal
     }
@@ -110,6 +116,7 @@ impl Algorithm for DeComFl {
             population.settings.steps.is_some(),
             "all clients take the same steps; set `client.steps` in place of `epochs`"
         );
+        ensure!(descent.decays_vectors, "every value decays alike; leave `client.decay_vectors` out");
         ensure!(self.schedule.is_sorted_by(|a, b| a.after < b.after), "the rounds of `schedule` must rise");
         Ok(())
     }

@@ -62,7 +62,14 @@ mod tests {
     #[test]
     fn weights_equal_the_papers_closed_forms() {
         let weight = |mu, momentum| {
-            let descent = Descent { rule: Rule::Sgd {}, lr: 0.1, momentum, weight_decay: 0.0, clip_norm: None };
+            let descent = Descent {
+                rule: Rule::Sgd {},
+                lr: 0.1,
+                momentum,
+                weight_decay: 0.0,
+                decays_vectors: true,
+                clip_norm: None,
+            };
             FedNova { mu: NonNegative(mu) }.weight(descent, &[0.1; 7]) / 0.1
         };
         assert!((weight(0.0, 0.0) - 7.0).abs() < 1e-12);

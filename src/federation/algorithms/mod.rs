@@ -10,7 +10,8 @@ mod scaffold;
 use anyhow::Result;
 use tch::Tensor;
 
-use super::{Cohort, Group, Population, State, Trained, Weighting};
+use super::split::SplitLearning;
+use super::{ClientSettings, Cohort, Group, Population, State, Trained, Weighting};
 use crate::compute::{Descent, Layout};
 use crate::settings::Registry;
 
@@ -39,6 +40,14 @@ pub trait Algorithm {
     fn replay(&self) -> Option<&dyn Replay> {
         None
     }
+
+    /// Present if the model is cut among the ranks, which then have a round of their own.
+    fn split(&self) -> Option<&SplitLearning> {
+        None
+    }
+
+    /// Sets its own defaults for the clients. `tunes_all` says whether a whole pretrained model trains.
+    fn fill_in(&self, _client: &mut ClientSettings, _tunes_all: bool) {}
 
     fn roster(&self) -> Roster {
         Roster::Cohort
@@ -99,4 +108,5 @@ pub fn registry() -> Registry<dyn Algorithm> {
         .with("fedprox", |algorithm: fedprox::FedProx| Box::new(algorithm))
         .with("local", |algorithm: baselines::Local| Box::new(algorithm))
         .with("scaffold", |algorithm: scaffold::Scaffold| Box::new(algorithm))
+        .with("split", |algorithm: SplitLearning| Box::new(algorithm))
 }

@@ -106,6 +106,7 @@ impl Bert {
             down: builder.linear(&name("output.dense"), Size::new(inner, width))?,
         };
         Ok(Block {
+            entry: None,
             order: NormOrder::After,
             attention: Residual {
                 branch: attention,

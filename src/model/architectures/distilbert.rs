@@ -84,6 +84,7 @@ impl DistilBert {
             down: builder.linear(&name("ffn.lin2"), Size::new(inner, width))?,
         };
         Ok(Block {
+            entry: None,
             order: NormOrder::After,
             attention: Residual {
                 branch: attention,

@@ -91,6 +91,7 @@ impl Gpt2 {
             dropout: builder.attention_dropout(self.attn_pdrop, self.n_head.0),
         };
         Ok(Block {
+            entry: None,
             order: NormOrder::Before,
             attention: Residual {
                 branch: attention,

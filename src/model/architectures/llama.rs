@@ -160,6 +160,7 @@ impl Llama {
         };
         let mut norm = |part| builder.rms_norm(&name(part), width, self.rms_norm_eps);
         Ok(Block {
+            entry: None,
             order: NormOrder::Before,
             attention: Residual { branch: attention, dropout: None, norm: norm("input_layernorm")? },
             feed_forward: Residual { branch: feed_forward, dropout: None, norm: norm("post_attention_layernorm")? },

@@ -6,6 +6,7 @@ mod distilbert;
 mod gpt2;
 mod llama;
 mod opt;
+pub mod pangu;
 mod small;
 
 use anyhow::{Context, Result, ensure};
@@ -29,6 +30,7 @@ pub const PRETRAINED: &[Architecture] = &[
     llama::MISTRAL,
     llama::QWEN2,
     opt::OPT,
+    pangu::PANGU,
 ];
 
 /// Models that start from random weights.

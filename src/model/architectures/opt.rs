@@ -111,6 +111,7 @@ impl Opt {
             dropout: builder.attention_dropout(self.attention_dropout, self.num_attention_heads.0),
         };
         Ok(Block {
+            entry: None,
             order: if self.do_layer_norm_before { NormOrder::Before } else { NormOrder::After },
             attention: Residual {
                 branch: attention,

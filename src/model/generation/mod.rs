@@ -200,7 +200,9 @@ impl Generator<'_> {
             recall: Some(recall),
             device,
         }));
-        Trace::new(self.spread.stages(self.model, &passes), &parts[0].0.tokens, false).output.to(self.spread.devices[0])
+        Trace::new(&self.spread.stages(self.model, &passes), &parts[0].0.tokens, false)
+            .output
+            .to(self.spread.devices[0])
     }
 
     /// Each row's `count` likeliest tokens.

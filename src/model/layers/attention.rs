@@ -3,7 +3,7 @@
 use tch::{Device, Tensor};
 
 use super::buckets::{Bucket, Sight};
-use super::{Linear, Site};
+use super::{Linear, Site, Table};
 use crate::compute::{Dropout, multiply, tracked};
 use crate::model::packing::Queries;
 use crate::model::{Pass, Stage};
@@ -11,10 +11,11 @@ use crate::model::{Pass, Stage};
 /// On a CPU, plain products beat the fused kernel until the weights of all pairs take too much memory.
 const LONGEST_UNFUSED: i64 = 512;
 
-#[expect(clippy::large_enum_variant, reason = "a model has one for each block")]
 pub enum Projections {
     /// Query, key and value. Keys and values may have fewer heads.
     Separate([Linear; 3]),
+    /// As those, but a query comes from this row of a table for its position, and not from the token.
+    ByPosition(Table, [Linear; 3]),
     /// All three from one layer.
     Fused(Linear),
 }
@@ -34,6 +35,10 @@ impl Attention {
         let [mut query, mut key, mut value] = match &self.projections {
             Projections::Separate([query, key, value]) => {
                 [query.forward(&packing.rows(x, queries), query_pass), key.forward(x, pass), value.forward(x, pass)]
+            }
+            Projections::ByPosition(table, [query, key, value]) => {
+                let asking = packing.rows(&table.look_up(&packing.positions, pass.weights), queries);
+                [query.forward(&asking, query_pass), key.forward(x, pass), value.forward(x, pass)]
             }
             Projections::Fused(all) => {
                 let [query, key, value] = all.forward(x, pass).chunk(3, 2).try_into().expect("there are three chunks");

@@ -8,6 +8,8 @@ use crate::model::packing::Queries;
 use crate::model::{Pass, Stage};
 
 pub struct Block {
+    /// Of the input, before all else.
+    pub entry: Option<Norm>,
     pub order: NormOrder,
     pub attention: Residual<Attention>,
     pub feed_forward: Residual<FeedForward>,
@@ -47,7 +49,8 @@ pub struct Site {
 
 impl Stage for (Block, Site) {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
-        let (Block { order, attention, feed_forward }, site @ Site { queries, .. }) = self;
+        let (Block { entry, order, attention, feed_forward }, site @ Site { queries, .. }) = self;
+        let x = &entry.forward(x, pass);
         let attended = attention.branch.forward(&attention.enter(x, pass, *order), pass, site);
         let pass = &pass.at(*queries);
         let x = attention.leave(&pass.packing().rows(x, *queries), &attended, pass, *order);

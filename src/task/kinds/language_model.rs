@@ -190,14 +190,14 @@ fn documents(
             return Ok(Converted::left_out("rows left out for having no text"));
         }
         let tokens = Vec::from_iter(encoder.encode_document(&text.text)?.into_iter().chain([end]).map(|id| (id, true)));
-        let window = |start: usize| {
-            let (sequence, targets) = predicting(&tokens[start..tokens.len().min(start + encoder.max_length + 1)]);
-            Example::new(Content::Text(vec![sequence]), targets)
-        };
-        Ok(Converted(
-            Some((0..tokens.len() - 1).step_by(encoder.max_length).map(window).collect::<Vec<_>>()),
-            encoder.tokenizer.lacks_characters_of(&text.text).then_some(UNKNOWN),
-        ))
+        let mut windows = Vec::new();
+        for tokens in tokens.split_inclusive(|(id, _)| encoder.restarts && *id == end) {
+            for start in (0..tokens.len() - 1).step_by(encoder.max_length) {
+                let (sequence, targets) = predicting(&tokens[start..tokens.len().min(start + encoder.max_length + 1)]);
+                windows.push(Example::new(Content::Text(vec![sequence]), targets));
+            }
+        }
+        Ok(Converted(Some(windows), encoder.tokenizer.lacks_characters_of(&text.text).then_some(UNKNOWN)))
     })?;
     Ok(documents.into_iter().flat_map(|(row, windows)| windows.into_iter().map(move |window| (row, window))).collect())
 }

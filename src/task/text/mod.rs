@@ -31,6 +31,7 @@ pub struct Encoder {
     pub tokenizer: Tokenizer,
     pub max_length: usize,
     pub is_causal: bool,
+    pub restarts: bool,
     /// The layout that the model was tuned in.
     template: Option<String>,
 }
@@ -52,6 +53,7 @@ impl Encoder {
             max_length,
             template: model.template.clone(),
             is_causal: geometry.causal,
+            restarts: geometry.restarts,
         })
     }
 
