@@ -5,20 +5,22 @@ use std::path::PathBuf;
 fn main() {
     let lib = PathBuf::from(std::env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's lib folder"));
     let include = lib.with_file_name("include");
-    println!("cargo:rerun-if-changed=src/compute/libtorch.cpp");
+    let sources = ["libtorch.cpp", "script.cpp", "guarded.h"].map(|name| format!("src/compute/{name}"));
+    sources.iter().for_each(|path| println!("cargo:rerun-if-changed={path}"));
     cc::Build::new()
         .cpp(true)
         .std("c++20")
         .warnings(false)
         .includes([include.join("torch/csrc/api/include"), include])
-        .file("src/compute/libtorch.cpp")
+        .files(&sources[..2])
         .compile("fedmpi_libtorch");
 
     // mpi-sys finds a site's MPI in the same way, but leaves no trace of where it is.
     let mpi = build_probe_mpi::probe().map(|mpi| mpi.lib_paths).unwrap_or_default();
-    for folder in [lib].into_iter().chain(mpi) {
-        println!("cargo:rustc-link-arg=-Wl,-rpath,{}", folder.display());
-    }
+    let folders = String::from_iter([lib].iter().chain(&mpi).map(|folder| format!(",-rpath,{}", folder.display())));
     // No symbol of libtorch_cuda is used, so the linker would drop it, and with it every GPU.
-    println!("cargo:rustc-link-arg=-Wl,--no-as-needed,-ltorch,-ltorch_cpu,-lc10");
+    let argument = format!("-Wl{folders},--no-as-needed,-ltorch,-ltorch_cpu,-lc10");
+    println!("cargo:rustc-link-arg={argument}");
+    // Cargo passes no such argument on, so a program built on this library reads it from DEP_FEDMPI_LINK_ARG.
+    println!("cargo:link_arg={argument}");
 }

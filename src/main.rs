@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    fedmpi::cli::main(&fedmpi::run::Registries::default())
+    fedmpi::Program::default().main()
 }

@@ -8,6 +8,9 @@ use common::{Scratch, assert_says, fixture, text_experiment};
 use fedmpi::compute::Seed;
 use fedmpi::data::Split;
 use fedmpi::settings::Choice;
+use fedmpi::{ChaCha8Rng, Classification, Trainer};
+use rand::SeedableRng;
+use rand::seq::IndexedRandom;
 use serde_json::{Value, json};
 
 const ROWS: [(&str, &str); 4] =
@@ -98,7 +101,8 @@ fn bad_input_gets_one_error_with_its_file_and_line_on_any_number_of_ranks() {
         ),
         ("tagging", "stray.txt", "a B-x\nb I-x\n\nc O\nd 0\n", 1, "at line 4 has the tag `0`"),
         ("tagging", "words.csv", "tokens,tags\na,O\nb,B-x\n", 1, "each of its sentences has one word"),
-        ("tagging", "trees.conllu", "1\ta\n", 1, "conllu files are not read"),
+        ("tagging", "trees.conllu", "1\ta\n", 1, "expected 10 fields"),
+        ("tagging", "sheet.xlsx", "", 1, "xlsx files are not read"),
         ("lm", "k.txt", "text", 1, "an encoder cannot predict the next token"),
     ] {
         scratch.write(file, content);
@@ -224,4 +228,35 @@ fn long_text_loses_its_fields_and_never_the_templates_words() {
 #[test]
 fn plain_text_predicts_each_token_once_and_then_the_end() {
     assert_eq!(lm_examples("book.txt", "zxqzxqzx", json!({"max_length": 3})), ["z|xqz", "z|xqz", "z|x</s>"]);
+}
+
+#[test]
+fn texts_taken_word_by_word_get_the_tokenizers_own_tokens() {
+    let scratch = Scratch::new();
+    scratch.write("pieces/config.json", fs::read(fixture("bert-example").join("config.json")).unwrap());
+    scratch.write("pieces/model.safetensors", fs::read(fixture("bert-example").join("model.safetensors")).unwrap());
+    scratch.write("pieces/vocab.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\na\n##a\nth\n##e\ne\n'\ns\n1\n");
+    let saved =
+        scratch.run(&text_experiment("classification", "", json!({})), 1, &["model.name=pieces"]).folder.join("model");
+    let (parts, mut random) =
+        (["a", "the", "é", "'s", "1", " ", " ", " ", "\n", "</s>", "[SEP]"], ChaCha8Rng::seed_from_u64(0));
+    let mut text = || (0..12).map(|_| *parts.choose(&mut random).unwrap()).collect::<String>() + "a";
+    let pairs = Vec::from_iter((0..300).map(|_| (text(), text())));
+    let rows = Value::from_iter(
+        pairs.iter().zip(0..).map(|((a, b), row)| json!({"premise": a, "hypothesis": b, "label": row % 2})),
+    );
+    for folder in [saved, fixture("bert-example"), fixture("gpt2-next")] {
+        let mut settings = common::reference::settings_of(folder.to_str().unwrap());
+        let (model, data) = (
+            settings.resolve().unwrap().start(&settings).unwrap(),
+            json!({"train": scratch.write("a.json", rows.to_string())}),
+        );
+        let dataset = Classification {}.prepare(&mut serde_json::from_value(data).unwrap(), &model, Seed(0)).unwrap();
+        let tokenizer = tokenizers::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap();
+        for (pair, example) in pairs.iter().zip(dataset.examples.get(Split::Train)) {
+            let (expected, found) = (tokenizer.encode(pair.clone(), true).unwrap(), &example.sequences()[0]);
+            assert_eq!(found.tokens, expected.get_ids(), "{pair:?}");
+            assert_eq!(found.second_segment, expected.get_type_ids().iter().position(|&id| id > 0).map(|at| at as u32));
+        }
+    }
 }

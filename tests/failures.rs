@@ -54,7 +54,7 @@ fn running_out_of_memory_on_every_worker_is_told_once() {
     let experiment = text_experiment("lm", "llama-next", json!({"text": "chosen", "limit": 300}));
     // Rank 0 needs 100 MB for these values. A worker's group of 50 needs 20 GB, and may have 4.
     let sets = [
-        "model.adapter={kind: lora, rank: 150000}",
+        "model.adapter={kind: lora, rank: 60000, targets: all-linear}",
         "partition.clients=100",
         "clients_per_round=all",
         "group_size=50",

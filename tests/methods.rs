@@ -89,7 +89,7 @@ fn settings_that_make_no_sense_are_refused_with_the_reason() {
     let (scratch, private) = (Scratch::new(), "privacy.epsilon=5");
     for (sets, expected) in [
         (&["algorithm=fedadam"][..], "fedadam is fedavg with `server: {optimizer: adam}`"),
-        (&["algorithm=central", "compression=top_k"], "has no server and sends nothing, so `compression`"),
+        (&["algorithm=central", "compression=top_k"], "has no server and no updates to combine, so `compression`"),
         (&["algorithm={kind: local, client: 6}"], "the clients are 0 to 5"),
         (&["algorithm=scaffold", "client.schedule={kind: linear, length: 1}"], "divides by the learning rate"),
         (&["aggregator=krum", "attack={kind: trim, clients: 2}"], "needs 7 clients a round to withstand 2 attackers"),

@@ -72,6 +72,7 @@ fn a_folder_has_a_file_for_each_client() {
     scratch.write("clients/local_training_2.jsonl", lines(&rows[4..7]));
     scratch.write("clients/local_training_3.csv", "Chosen,text\nyes,hello\n");
     scratch.write("clients/global_test.json", lines(&rows[7..9]));
+    scratch.write("clients/global_training.json", lines(&rows[..7]));
     scratch.write("clients/README.md", "Three clients.");
     let sets =
         ["data.train=clients", "data.test=clients/global_test.json", "partition=natural", "clients_per_round=all"];
@@ -80,7 +81,10 @@ fn a_folder_has_a_file_for_each_client() {
         run.text("partition.json").replace('\n', ""),
         r#"{"local_training_2.jsonl": [0,1,2],"local_training_3.csv": [3],"local_training_10.json": [4,5,6,7]}"#
     );
-    assert_says(&run.said, "files left out for being no client's (global_test.json)");
+    assert_says(&run.said, "files left out for being no client's (such as global_training.json)");
+    scratch
+        .run(&replies(), 1, &["data.train=clients", "data.test=", "partition=", "clients_per_round=all"])
+        .assert_identical_to(&run);
     assert_says(
         &scratch.refusal(&replies(), 1, &["data.train=clients", "data.test=clients/local_training_10.json"]),
         "trained on and scored",

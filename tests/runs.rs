@@ -152,3 +152,40 @@ fn the_shipped_experiments_learn_with_tiny_models_in_place_of_their_own() {
         assert!(run.last("train_loss") < run.metrics()[0]["train_loss"].as_f64().unwrap(), "{name}");
     }
 }
+
+#[test]
+fn other_systems_recipes_run_with_tiny_models_and_data() {
+    let (scratch, files) = (Scratch::new(), in_repository("tests/fixtures/formats"));
+    scratch.write("sst2.csv", "sentence,label\na,0\nb,1\nc,1\n");
+    let [sample, llama] = [in_repository("experiments/sample/requests.jsonl"), fixture("llama-next")]
+        .map(|path| path.display().to_string());
+    for entry in in_repository("experiments/recipes").read_dir().unwrap().map(Result::unwrap) {
+        let name = entry.file_name().into_string().unwrap();
+        let sets = match &*name {
+            "fednlp.yaml" => format!(
+                "model.name={1} data.train={0}/fednlp_data.h5 partition.file={0}/fednlp_partition.h5 partition.method=niid_label_clients=3_alpha=1.0",
+                files.display(),
+                fixture("bert-example").display()
+            ),
+            "shepherd.yaml" | "openfedllm_sft.yaml" => {
+                format!(
+                    "model.name={llama} data.train={sample} data.prompt=text data.response=chosen data.template=none data.limit=20"
+                )
+            }
+            "openfedllm_dpo.yaml" => {
+                format!("model.name={llama} model.adapter=lora data.train={sample} data.prompt=text data.limit=20")
+            }
+            "decomfl.yaml" => format!(
+                "model.name={llama} data.train=sst2.csv data.test= data.label_words.negative=z data.label_words.positive=q"
+            ),
+            "mindspore.yaml" => {
+                format!("model.name=pangu_tiny model.tokenizer={llama} data.train={sample} data.text=chosen")
+            }
+            _ => panic!("{name} has no stand-in"),
+        };
+        let mut command = scratch.command(1, &["run", entry.path().to_str().unwrap(), "--output", &name]);
+        let shorter = ["rounds=1", "clients_per_round=1", "client.steps=1", "data.max_length=150"];
+        command.args(sets.split(' ').chain(shorter).flat_map(|set| ["--set", set]));
+        assert!(scratch.finish(&name, command).last("train_loss") > 0.0, "{name}");
+    }
+}

@@ -7,7 +7,7 @@ use tch::{Device, Tensor};
 fn check(name: &str, plain: fn(&Tensor, &[Tensor]) -> Tensor) {
     let mut settings: ModelSettings = serde_json::from_value(serde_json::json!({"name": name})).unwrap();
     let source = settings.resolve().unwrap();
-    let format = ImageFormat { shape: [3, 17, 20], mean: vec![], deviation: vec![] };
+    let format = ImageFormat { shape: [3, 17, 20], ..ImageFormat::default() };
     let model = Model::new(&settings, &source, Head::Example(vec![String::new(); 5]), Some(&format), Seed(0)).unwrap();
     let (start, frozen) =
         (model.starting_values().unwrap(), model.frozen_weights(&Spread::new(&model, &[Device::Cpu]), None).unwrap());
@@ -91,7 +91,7 @@ fn sizes_are_those_of_decomfls_models() {
     ] {
         let mut settings = ModelSettings { name: name.into(), ..ModelSettings::default() };
         let (source, format) =
-            (settings.resolve().unwrap(), shape.map(|shape| ImageFormat { shape, mean: vec![], deviation: vec![] }));
+            (settings.resolve().unwrap(), shape.map(|shape| ImageFormat { shape, ..ImageFormat::default() }));
         assert_eq!(
             Model::new(&settings, &source, head, format.as_ref(), Seed(0)).unwrap().layout.trainable_values(),
             values

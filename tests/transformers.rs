@@ -166,7 +166,7 @@ fn an_adapter_is_saved_as_peft_saved_it() {
     for folder in shipped(&["adapters"]) {
         let (scratch, mut case) = (Scratch::new(), Case::read(&folder));
         let (model, _, values) = case.load();
-        model.export(&values, &scratch.path("saved")).unwrap();
+        model.export(&values, None, &scratch.path("saved")).unwrap();
         let [ours, mut theirs] =
             [&scratch.path("saved"), &folder].map(|folder| tensors_in(&folder.join("adapter_model.safetensors")));
         // Those are the base model's own.

@@ -3,6 +3,7 @@
 mod arguments;
 mod duration;
 mod overview;
+mod program;
 mod progress;
 mod trained;
 
@@ -15,12 +16,13 @@ use clap::Parser;
 use log::{Level, LevelFilter};
 
 use self::arguments::{Arguments, CheckArguments, Command, RunArguments, TopologyArguments};
+pub use self::program::Program;
 use self::progress::Progress;
 use crate::cluster::{self, Needs, Placement, Slot, World};
 use crate::run::Registries;
 
 /// The whole program, over these tasks and algorithms.
-pub fn main(registries: &Registries) -> ExitCode {
+fn main(registries: &Registries) -> ExitCode {
     let Arguments { command } = Arguments::parse();
     cluster::fail_on_panic();
     start_logging();

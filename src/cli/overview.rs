@@ -20,9 +20,17 @@ fn bytes(number: usize) -> DecimalBytes {
 pub fn show(overview: &Overview) {
     let Overview { examples, clients, clients_per_round, client_sizes, trainable_values, frozen_values, .. } =
         *overview;
+    let rows = examples
+        .iter()
+        .zip(overview.rows)
+        .filter_map(|((split, _), rows)| Some(format!("{} {}", count(rows?), split.name())));
+    say(format_args!("rows:     {}", Vec::from_iter(rows).join(", ")));
     let present = examples.iter().filter(|(_, size)| *size > 0);
     let examples: Vec<String> = present.map(|(split, size)| format!("{} {}", count(*size), split.name())).collect();
     say(format_args!("examples: {}", examples.join(", ")));
+    for (split, shared) in overview.overlaps.into_iter().filter(|(_, shared)| *shared > 0) {
+        say(format_args!("overlap:  {} of the {} examples are in the training data too", count(shared), split.name()));
+    }
     if let classes @ [_, ..] = &overview.classes[..] {
         let more = if classes.len() > CLASSES_NAMED { " and others" } else { "" };
         say(format_args!("classes:  {}: {:?}{more}", classes.len(), &classes[..classes.len().min(CLASSES_NAMED)]));

@@ -13,6 +13,7 @@ use mpi::traits::Communicator;
 use super::launcher::host_name;
 use super::link;
 use super::watch::Notice;
+use crate::compute::ScriptFault;
 
 /// How long a worker leaves rank 0 to speak for it.
 const PATIENCE: Duration = Duration::from_secs(7);
@@ -58,6 +59,9 @@ pub(super) fn follow(status: i32) -> ! {
 /// Makes a panic, which is how libtorch's errors arrive too, end the job like any other failure.
 pub fn fail_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
+        if let Some(ScriptFault(message)) = panic.payload().downcast_ref() {
+            fail(message);
+        }
         let message = panic.payload_as_str().unwrap_or("a panic");
         log::debug!("{panic}\n{}", std::backtrace::Backtrace::force_capture());
         // libtorch appends its own stack, and tch wraps the whole in an escaped string.

@@ -10,7 +10,7 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_yaml::Value;
 
-use crate::settings::read_text;
+use crate::settings::{check_yaml, read_text};
 
 /// More ranks than any cluster has; it keeps a mistyped count from filling the memory.
 const MOST_RANKS: usize = 1 << 20;
@@ -85,6 +85,7 @@ pub(super) fn is_same_host(a: &str, b: &str) -> bool {
 }
 
 fn slots_under(text: &str, key: &str) -> Result<Vec<Slot>> {
+    check_yaml(text)?;
     let Entries(layouts): Entries<Option<Entries<Value>>> = serde_yaml::from_str(text)?;
     match &layouts.iter().filter(|(name, _)| name == key).collect::<Vec<_>>()[..] {
         [(_, layout)] => slots_of(layout.as_ref()).with_context(|| format!("`{key}`")),

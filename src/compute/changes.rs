@@ -5,6 +5,7 @@ use tch::{Kind, Tensor};
 use super::host::upload;
 use super::libtorch::add_scaled;
 
+/// What the clients of a group send: a vector each.
 pub struct Changes {
     /// `[clients, values]`: the held rows of the lookup table, if any, and then the rest.
     values: Tensor,

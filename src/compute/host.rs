@@ -7,6 +7,10 @@ use tch::{Device, Kind, Tensor};
 
 use super::libtorch;
 
+/// Tokenising is mostly small allocations, which take twice as long with glibc's.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Sets the thread count and what else is global to the process.
 pub fn prepare_process(threads: usize) {
     tch::set_num_threads(threads as i32);

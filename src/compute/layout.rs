@@ -1,5 +1,7 @@
 //! A model's parameters, and where each trainable one lies in the flat buffer that ranks exchange.
 
+use std::collections::BTreeSet;
+
 use tch::Tensor;
 
 /// Names one parameter of a [`Layout`].
@@ -31,6 +33,8 @@ impl Spec {
 pub struct Layout {
     specs: Vec<Spec>,
     lookup: Option<Param>,
+    /// Parameters that a training pass itself updates, as batch norm does. They have no gradient.
+    statistics: BTreeSet<usize>,
 }
 
 impl Layout {
@@ -43,6 +47,20 @@ impl Layout {
     pub fn mark_lookup(&mut self, table: Param) {
         assert_eq!(table, Param(0), "the table comes first, so that cutting it leaves the rest in one piece");
         self.lookup = self.specs[0].trainable.then_some(table);
+    }
+
+    pub fn mark_statistic(&mut self, param: Param) {
+        self.statistics.insert(param.0);
+    }
+
+    pub fn is_statistic(&self, param: Param) -> bool {
+        self.statistics.contains(&param.0)
+    }
+
+    /// The layout of the statistics' own flat buffer, in which they count as trainable.
+    pub fn statistics(&self) -> Self {
+        let specs = self.iter().map(|(param, spec)| Spec { trainable: self.is_statistic(param), ..spec.clone() });
+        Self { specs: specs.collect(), ..Self::default() }
     }
 
     /// The trainable table that was marked, if any.
@@ -62,7 +80,7 @@ impl Layout {
     pub fn only(&self, is_kept: impl Fn(Param) -> bool) -> Self {
         let specs =
             self.iter().map(|(param, spec)| Spec { trainable: spec.trainable && is_kept(param), ..spec.clone() });
-        Self { specs: specs.collect(), lookup: None }
+        Self { specs: specs.collect(), ..Self::default() }
     }
 
     pub fn trainable_values(&self) -> i64 {

@@ -41,12 +41,16 @@ unsafe extern "C" {
 }
 
 fn check(error: Error) {
-    if !error.is_null() {
-        // SAFETY: a non-null result is a string from `strdup` that we now own.
-        let message = unsafe { CStr::from_ptr(error) }.to_string_lossy().into_owned();
-        unsafe { libc::free(error.cast()) };
-        panic!("{message}");
-    }
+    message_of(error).inspect(|message| panic!("{message}"));
+}
+
+pub(super) fn message_of(error: Error) -> Option<String> {
+    // SAFETY: a non-null result is a string from `strdup` that we now own.
+    (!error.is_null()).then(|| unsafe {
+        let message = CStr::from_ptr(error).to_string_lossy().into_owned();
+        libc::free(error.cast());
+        message
+    })
 }
 
 /// Makes `output` a function of `inputs` for autograd. `backward` maps the output's gradient to theirs.

@@ -21,6 +21,7 @@ mod random;
 mod recall;
 mod replicas;
 mod saved;
+mod script;
 mod weights;
 
 pub use changes::Changes;
@@ -43,4 +44,5 @@ pub use random::{Purpose, Seed, random_vector};
 pub use recall::attend_to_cached;
 pub use replicas::{Active, Replicas};
 pub use saved::{kind_of, read_tensor, write_tensors};
+pub use script::{Script, ScriptFault};
 pub use weights::{Frozen, Kept, Plain, Usage, Weight, Weights, tracked};

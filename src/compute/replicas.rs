@@ -22,6 +22,8 @@ pub struct Replicas<'a> {
     /// The width without those zeros.
     length: i64,
     held: Option<HeldRows>,
+    /// `[clients, statistics]`.
+    pub statistics: Tensor,
 }
 
 impl<'a> Replicas<'a> {
@@ -52,7 +54,16 @@ impl<'a> Replicas<'a> {
             drop(buffer.slice(1, length, None, 1).zero_());
             buffer
         });
-        let replicas = Self { layout, frozen, start, values, gradients, length, held };
+        let replicas = Self {
+            layout,
+            frozen,
+            start,
+            values,
+            gradients,
+            length,
+            held,
+            statistics: frozen.statistics.repeat([clients, 1]),
+        };
         replicas.beside_start().for_each(|(mut values, start)| values.copy_(start));
         replicas
     }
@@ -71,8 +82,16 @@ impl<'a> Replicas<'a> {
         let first = |tensor: &Tensor| tensor.narrow(0, 0, clients as i64);
         let (values, gradients) = (first(&self.values), first(&self.gradients));
         let held = self.held.as_ref().map(|held| held.ids.size()[1]);
+        let mut own = self.layout.views(&values, held);
+        if self.statistics.numel() > 0 {
+            own = own
+                .into_iter()
+                .zip(self.layout.statistics().views(&first(&self.statistics), None))
+                .map(|(value, statistic)| value.or(statistic))
+                .collect();
+        }
         Active {
-            weights: Plain::joining(self.layout.views(&values, held), self.frozen),
+            weights: Plain::joining(own, self.frozen),
             targets: self.layout.views(&gradients, held).into_iter().map(|view| view.map(Gradient::new)).collect(),
             rows: self.layout.lookup().zip(self.held.as_ref().map(|held| first(&held.ids))),
             values,

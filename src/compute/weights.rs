@@ -92,8 +92,13 @@ impl Clone for Kept {
     }
 }
 
-/// For each parameter of a [`Layout`]: how it is used and, if it never changes or travels, its value.
-pub struct Frozen(pub Vec<(Usage, Option<Kept>)>);
+/// All that is not trainable.
+pub struct Frozen {
+    /// For each parameter of a [`Layout`]: how it is used and, unless it is trainable, its value.
+    pub weights: Vec<(Usage, Option<Kept>)>,
+    /// The flat buffer of which the statistics' values are views.
+    pub statistics: Tensor,
+}
 
 /// The frozen weights with the trainable values, all as they are kept.
 pub struct Plain(Vec<Weight>);
@@ -109,7 +114,7 @@ impl Plain {
             kept: trainable.map(Kept::Plain).or_else(|| frozen.clone()).expect("frozen weights are loaded"),
             usage: *usage,
         };
-        Self(trainable.into_iter().zip(&frozen.0).map(either).collect())
+        Self(trainable.into_iter().zip(&frozen.weights).map(either).collect())
     }
 }
 

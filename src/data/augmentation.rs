@@ -17,12 +17,12 @@ pub enum Augmentation {
 }
 
 /// Appends the image as `key` has it changed.
-pub fn augment(
-    pixels: &[u8],
+pub fn augment<T: Copy + Default>(
+    pixels: &[T],
     [_, height, width]: [i64; 3],
     augmentations: &[Augmentation],
     key: u64,
-    into: &mut Vec<u8>,
+    into: &mut Vec<T>,
 ) {
     if augmentations.is_empty() {
         return into.extend_from_slice(pixels);
@@ -38,7 +38,7 @@ pub fn augment(
                 if (0..height).contains(&row) && (0..width).contains(&column) {
                     plane[(row * width + column) as usize]
                 } else {
-                    0
+                    T::default()
                 }
             };
             into.extend((0..width).map(pixel));
@@ -54,7 +54,7 @@ mod tests {
 
     #[test]
     fn every_crop_and_mirror_image_occurs_and_all_channels_move_alike() {
-        let (plane, mut seen) = (Vec::from_iter(1..=100), BTreeSet::new());
+        let (plane, mut seen) = (Vec::from_iter(1..=100_u8), BTreeSet::new());
         for key in 0..3000 {
             let mut changed = Vec::new();
             augment(&plane.repeat(2), [2, 10, 10], &[Augmentation::Crop, Augmentation::Flip], key, &mut changed);

@@ -11,6 +11,8 @@ use super::settings::Name;
 
 /// The most classes that a task may have; more means that the wrong column was chosen.
 const MOST_CLASSES: usize = 100_000;
+/// One of these implies the other.
+const TRUTH_VALUES: [[&str; 2]; 3] = [["false", "true"], ["False", "True"], ["FALSE", "TRUE"]];
 
 /// The classes of a task, in order.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -49,15 +51,27 @@ impl Label {
 pub struct Labeller {
     given: Option<Vec<String>>,
     saved: Vec<String>,
+    declared: Option<Vec<String>>,
     classes: Classes,
 }
 
 impl Labeller {
     /// The order is `given` by the user, or else `saved` with the starting model if that covers the training labels,
-    /// or else sorted. The classes of a model that `is_final` stand, whatever the labels.
+    /// or else the training file's own, or else sorted. The classes of a model that `is_final` stand, whatever the labels.
     pub fn new(given: Option<&[Name]>, saved: Vec<String>, is_final: bool) -> Self {
         let given = given.map(|names| names.iter().map(|Name(name)| Label::new(name, None).name).collect());
-        Self { given, classes: if is_final { Classes::of(saved.clone()) } else { Classes::default() }, saved }
+        Self {
+            given,
+            declared: None,
+            classes: if is_final { Classes::of(saved.clone()) } else { Classes::default() },
+            saved,
+        }
+    }
+
+    /// Takes the classes that a file lists, if it is the first to do so.
+    pub fn declare(&mut self, names: Option<&Vec<String>>) {
+        let spelt = |names: &Vec<String>| names.iter().map(|name| Label::new(name, None).name).collect();
+        self.declared = self.declared.take().or(names.map(spelt));
     }
 
     pub fn number(&mut self, labels: &[Label], remarks: &mut Remarks) -> Result<Vec<u32>> {
@@ -97,7 +111,7 @@ impl Labeller {
     /// Whether the label is empty, or what pandas and spreadsheets write for a missing value.
     pub fn is_missing(&self, Label { name, .. }: &Label) -> bool {
         ["", "NaN", "nan", "N/A", "#N/A", "<NA>"].contains(&&**name)
-            && !self.given.iter().flatten().any(|given| given == name)
+            && !self.given.iter().chain(&self.declared).flatten().any(|given| given == name)
     }
 
     pub fn finish(self) -> Classes {
@@ -113,6 +127,16 @@ impl Labeller {
         let seen: BTreeSet<&String> = labels.iter().map(|label| &label.name).collect();
         if seen.is_subset(&self.saved.iter().collect()) {
             return Ok(self.saved.clone());
+        }
+        if let Some(declared) = &self.declared {
+            let listed = BTreeSet::from_iter(declared);
+            return Ok(declared.iter().chain(seen.difference(&listed).copied()).cloned().collect());
+        }
+        if let [only] = Vec::from_iter(&seen)[..]
+            && let Some(both) = TRUTH_VALUES.iter().find(|both| both.contains(&only.as_str()))
+        {
+            log::warn!("every training label is `{only}`");
+            return Ok(both.map(String::from).into());
         }
         ensure!(seen.len() > 1, "every label is `{}`; check `data.label`", labels[0].name);
         ensure!(
@@ -156,6 +180,7 @@ mod tests {
     fn numbers_sort_as_numbers_and_names_as_text() {
         assert_eq!(number(&mut Labeller::new(None, vec![], false), "10, 2,2.0,-1").unwrap(), [2, 1, 1, 0]);
         assert_eq!(number(&mut Labeller::new(None, vec![], false), "b,10,2").unwrap(), [2, 0, 1]);
+        assert_eq!(number(&mut Labeller::new(None, vec![], false), "true,true").unwrap(), [1, 1]);
     }
 
     #[test]

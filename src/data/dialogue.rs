@@ -40,12 +40,12 @@ impl Turn {
 impl Field<'_> {
     /// The row's messages, if it holds any here.
     pub fn messages(&self, row: &Row) -> Result<Option<Vec<Turn>>> {
-        match self.cell(row) {
-            Some(Value::Array(items)) if items.first().is_some_and(Value::is_object) => {
+        match self.cell(row).map_or((None, None), |cell| (cell.nested(), cell.as_str())) {
+            (Some(Value::Array(items)), _) if items.first().is_some_and(Value::is_object) => {
                 items.iter().map(turn).collect::<Result<_>>().map(Some)
             }
-            Some(single @ Value::Object(_)) => Ok(Some(vec![turn(single)?])),
-            Some(Value::String(text))
+            (Some(single @ Value::Object(_)), _) => Ok(Some(vec![turn(single)?])),
+            (_, Some(text))
                 if ["[{'", "[{\""].iter().any(|start| text.starts_with(start))
                     && ["role", "from"].iter().any(|key| text.contains(key))
                     && text.ends_with("}]") =>

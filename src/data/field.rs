@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, bail};
 
-use serde_json::Value;
-
+use super::cell::Cell;
 use super::settings::Name;
 use super::table::{Row, Table};
 
@@ -91,13 +90,11 @@ impl<'a> Field<'a> {
 
     /// As [`Self::fill`], with nothing for a column that the row lacks.
     pub fn fill_if_there(&self, row: &Row) -> Result<Filled> {
-        self.fill_with(|column| {
-            if row.cells.get(column).is_some_and(Option::is_some) {
-                self.table.text(row, column)
-            } else {
-                Ok("".into())
-            }
-        })
+        self.fill_with(
+            |column| {
+                if self.table.cell(row, column).is_ok() { self.table.text(row, column) } else { Ok("".into()) }
+            },
+        )
     }
 
     /// One text for each item, where a column holds a list such as a question's answers.
@@ -115,9 +112,9 @@ impl<'a> Field<'a> {
     }
 
     /// The row's cell, if the field is a column and no more.
-    pub fn cell<'r>(&self, row: &'r Row) -> Option<&'r Value> {
+    pub fn cell<'r>(&self, row: &'r Row) -> Option<&'r Cell> {
         match &self.template.0[..] {
-            [(literal, Some(column))] if literal.is_empty() => row.cells.get(*column)?.as_ref(),
+            [(literal, Some(column))] if literal.is_empty() => row.cells.get(*column),
             _ => None,
         }
     }
@@ -161,8 +158,8 @@ mod tests {
     use super::*;
 
     fn fill(source: &str) -> Result<(String, Vec<Range<usize>>)> {
-        let row = Row { line: 2.into(), cells: vec![Some("a {b}".into()), Some(7.into())] };
-        let table = Table { columns: vec!["Title ".into(), "b".into()], rows: Vec::new() };
+        let row = Row { line: 2.into(), cells: vec!["a {b}".into(), "7".into()] };
+        let table = Table::new(["Title ", "b"], Vec::new());
         Field::new(&table, "text", &Name(source.into()))?.fill(&row).map(|filled| (filled.text, filled.spans))
     }
 

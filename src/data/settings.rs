@@ -17,6 +17,8 @@ pub struct DataSettings {
     pub train: PathBuf,
     pub test: Option<HeldOut>,
     pub validation: Option<HeldOut>,
+    /// The column that says which split each row of `train` belongs to, or `none`.
+    pub split: Option<Name>,
     /// Keeps at most this many examples of each split, drawn at random.
     pub limit: Option<NonZeroUsize>,
     pub max_length: Option<NonZeroUsize>,
@@ -29,6 +31,10 @@ pub struct DataSettings {
     /// Scales every image to this side.
     pub image_size: Option<NonZeroUsize>,
 
+    /// The channels, height and width of the image that a row of numbers stands for.
+    pub shape: Option<[usize; 3]>,
+    /// The columns of a numeric table that the model is not to read.
+    pub ignore: Option<Vec<Name>>,
     pub augment: Option<Vec<Augmentation>>,
     pub text: Option<Texts>,
     pub label: Option<Name>,
@@ -47,6 +53,12 @@ pub struct DataSettings {
     pub system: Option<Name>,
     /// By class, in order.
     pub label_words: Option<Map<String, Value>>,
+    /// What the partition goes by, which is therefore no input.
+    #[serde(skip)]
+    pub partition_column: Option<Name>,
+    /// FedNLP's file of partitions and the name of one, which also decides the test rows.
+    #[serde(skip)]
+    pub fednlp_partition: Option<(PathBuf, String)>,
 }
 
 impl DataSettings {
@@ -54,6 +66,8 @@ impl DataSettings {
     pub fn allow_only(&self, keys: &[&str], reader: &str) -> anyhow::Result<()> {
         let given = [
             ("augment", self.augment.is_some()),
+            ("shape", self.shape.is_some()),
+            ("ignore", self.ignore.is_some()),
             ("text", self.text.is_some()),
             ("label", self.label.is_some()),
             ("labels", self.labels.is_some()),

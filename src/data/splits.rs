@@ -1,19 +1,25 @@
 //! Training, validation and test examples: each from its own file, or held out of the training file.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rand::seq::index;
 use serde::{Deserialize, Serialize};
 
-use super::formats::{self, Format, Rows};
+use super::formats::{self, Format};
 use super::remarks::Remarks;
-use super::settings::{DataSettings, HeldOut};
-use super::table::Table;
+use super::settings::{DataSettings, HeldOut, Name};
+use super::table::{Row, Table};
 use crate::compute::{Purpose, Seed};
 use crate::settings::Amount;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// The usual name of the column that says which split a row belongs to.
+pub(super) const SPLIT: &str = "split";
+/// As `data.split`: no column does.
+pub const NO_SPLIT: &str = "none";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Split {
     Train,
     Validation,
@@ -21,6 +27,20 @@ pub enum Split {
 }
 
 impl Split {
+    pub const ALL: [Self; 3] = [Self::Train, Self::Validation, Self::Test];
+
+    /// By the last word of a name that stands for a split.
+    pub(super) fn named_in(name: &str) -> Option<Self> {
+        name.to_lowercase().replace("t10k", "test").rsplit(|letter: char| !letter.is_alphabetic()).find_map(|word| {
+            match word {
+                "train" | "training" => Some(Self::Train),
+                "val" | "valid" | "validation" | "dev" | "testa" => Some(Self::Validation),
+                "test" | "testing" | "testb" => Some(Self::Test),
+                _ => None,
+            }
+        })
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Train => "train",
@@ -45,8 +65,7 @@ pub struct Origin {
 #[derive(Default)]
 pub struct Provenance {
     pub rows: usize,
-    /// Absent for images.
-    pub table: Option<Table>,
+    pub table: Table,
     /// One for each training example.
     pub origins: Vec<Origin>,
 }
@@ -55,17 +74,25 @@ pub struct Provenance {
 #[derive(Serialize, Deserialize)]
 pub struct Splits<T> {
     examples: [Vec<T>; 3],
-    /// Only the rank that read the files has these two.
+    /// Only the rank that read the files has the rest.
     #[serde(skip)]
     pub provenance: Provenance,
     /// One for each test example.
     #[serde(skip)]
     pub test_origins: Vec<Origin>,
+    /// Of each split that has rows of its own: how many, whatever became of them.
+    #[serde(skip)]
+    pub rows: [Option<usize>; 3],
 }
 
 impl<T> Default for Splits<T> {
     fn default() -> Self {
-        Self { examples: Default::default(), provenance: Provenance::default(), test_origins: Vec::new() }
+        Self {
+            examples: Default::default(),
+            provenance: Provenance::default(),
+            test_origins: Vec::new(),
+            rows: [None; 3],
+        }
     }
 }
 
@@ -76,28 +103,49 @@ impl<T> Splits<T> {
         settings: &mut DataSettings,
         usual: Option<Format>,
         seed: Seed,
-        mut convert: impl FnMut(&mut Rows, &mut DataSettings, &mut Remarks) -> Result<Vec<Numbered<T>>>,
+        mut convert: impl FnMut(&mut Table, &mut DataSettings, &mut Remarks) -> Result<Vec<Numbered<T>>>,
     ) -> Result<Self> {
         let DataSettings { train: train_file, test, validation, limit, .. } = settings.clone();
-        let mut read_file = |path: &Path| {
-            let mut remarks = Remarks::default();
-            let mut read = || {
-                let mut rows = formats::read(path, settings, usual, &mut remarks)?;
-                anyhow::Ok((rows.count(), convert(&mut rows, settings, &mut remarks)?, rows))
-            };
-            let (count, examples, rows) = read().with_context(|| path.display().to_string())?;
-            remarks.lines().for_each(|line| log::warn!("{}: {line}", path.display()));
-            ensure!(!examples.is_empty(), "{}: it has no usable examples", path.display());
-            Ok((with_origins(examples), count, rows))
+        let (mut own, mut rows) = (read_parts(&train_file, settings, usual)?, [None; 3]);
+        let mut examples_of = |table: &mut Table, path: &Path, split: Split, settings: &mut DataSettings| {
+            rows[split as usize] = Some(table.about.lines.unwrap_or(table.rows.len()));
+            reporting(path, |remarks| convert(table, settings, remarks)).map(with_origins)
         };
-        let (mut train, rows, read) = read_file(&train_file)?;
+        let no_examples = |path: &Path| format!("{}: it has no usable examples", path.display());
+        let mut table = own[Split::Train as usize]
+            .take()
+            .with_context(|| format!("{}: none of it is for training", train_file.display()))?;
+        let mut train = examples_of(&mut table, &train_file, Split::Train, settings)?;
+        ensure!(!train.is_empty(), no_examples(&train_file));
         let whole = train.len();
-        let mut held_out = |source, split: Split| match source {
-            None => Ok(Vec::new()),
-            Some(HeldOut::File(path)) => read_file(&path).map(|(examples, ..)| examples),
-            Some(HeldOut::Percent(percent)) => {
+        let mut held_out = |source, split: Split| match (source, &mut own[split as usize], split.name()) {
+            (None, None, _) => Ok(Vec::new()),
+            (None, Some(own), _) => examples_of(own, &train_file, split, settings),
+            (Some(HeldOut::File(path)), ..) => {
+                let mut parts = read_parts(
+                    &path,
+                    &mut DataSettings { split: settings.split.clone().filter(is_none), ..settings.clone() },
+                    usual,
+                )?;
+                let part = if parts.iter().flatten().count() == 1 {
+                    parts.into_iter().flatten().next()
+                } else {
+                    parts[split as usize].take()
+                };
+                let mut part =
+                    part.with_context(|| format!("{}: it has splits, but none for {}", path.display(), split.name()))?;
+                Some(examples_of(&mut part, &path, split, settings)?)
+                    .filter(|examples| !examples.is_empty())
+                    .with_context(|| no_examples(&path))
+            }
+            (Some(HeldOut::Percent(_)), Some(_), name) => {
+                bail!(
+                    "`data.{name}`: {} has its own {name} split; leave this out to keep that, or set `data.split` to none",
+                    train_file.display()
+                )
+            }
+            (Some(HeldOut::Percent(percent)), None, name) => {
                 let count = Amount::Percent(percent).of(whole);
-                let name = split.name();
                 ensure!(count < train.len(), "`data.{name}`: {percent}% leaves none of {whole} examples to train on");
                 Ok(take_at_random(&mut train, count, seed, Purpose::HoldOut, split))
             }
@@ -113,17 +161,58 @@ impl<T> Splits<T> {
         Ok(Self {
             test_origins,
             examples: splits.map(|split| split.into_iter().map(|(_, example)| example).collect()),
-            provenance: Provenance {
-                rows,
-                table: if let Rows::Table(table) = read { Some(table) } else { None },
-                origins,
-            },
+            provenance: Provenance { rows: table.rows.len(), table, origins },
+            rows,
         })
     }
 
     pub fn get(&self, split: Split) -> &[T] {
         &self.examples[split as usize]
     }
+}
+
+fn reporting<T>(path: &Path, work: impl FnOnce(&mut Remarks) -> Result<T>) -> Result<T> {
+    let mut remarks = Remarks::default();
+    let result = work(&mut remarks).with_context(|| path.display().to_string())?;
+    remarks.lines().for_each(|line| log::warn!("{}: {line}", path.display()));
+    Ok(result)
+}
+
+fn is_none(Name(column): &Name) -> bool {
+    column == NO_SPLIT
+}
+
+/// A table for each split that the data has. Without splits of its own, it is all for training.
+fn read_parts(path: &Path, settings: &mut DataSettings, usual: Option<Format>) -> Result<[Option<Table>; 3]> {
+    reporting(path, |remarks| {
+        let mut table = formats::read_table(path, settings, usual, remarks)?;
+        let splits_by = |Name(name): &Name| {
+            let column = table.column(name).context("`data.split`")?;
+            let of_row = |row: &Row| {
+                let text = table.text(row, column)?;
+                Split::named_in(&text).with_context(|| {
+                    format!("its split is `{text}`; use train, validation or test, or set `data.split` to none")
+                })
+            };
+            table.rows.iter().map(|row| of_row(row).context(row.line)).collect::<Result<Vec<_>>>()
+        };
+        let names_a_split = |name: &Name| {
+            let column = table.column(&name.0).unwrap_or_default();
+            let named =
+                BTreeSet::from_iter(table.rows.iter().map(|row| Split::named_in(row.cells.get(column)?.as_str()?)));
+            named.len() > 1 && named.contains(&Some(Split::Train))
+        };
+        settings.split = settings.split.take().or_else(|| table.first_of(&[SPLIT]).filter(names_a_split));
+        let Some(splits) = settings.split.as_ref().filter(|name| !is_none(name)).map(splits_by).transpose()? else {
+            return Ok([Some(table), None, None]);
+        };
+        let mut parts = [None, None, None];
+        for (row, split) in std::mem::take(&mut table.rows).into_iter().zip(splits) {
+            let empty = || Table { columns: table.columns.clone(), rows: Vec::new(), about: table.about.clone() };
+            parts[split as usize].get_or_insert_with(empty).rows.push(row);
+        }
+        Ok(parts)
+    })
 }
 
 fn with_origins<T>(examples: Vec<Numbered<T>>) -> Vec<(Origin, T)> {
@@ -153,7 +242,8 @@ mod tests {
     fn held_out_shares_are_disjoint_and_lose_nothing() {
         let (test, validation) = (Some(HeldOut::Percent(20.0)), Some(HeldOut::Percent(10.0)));
         let mut settings = DataSettings { train: file!().into(), test, validation, ..DataSettings::default() };
-        let pairs = |_: &mut Rows, _: &mut DataSettings, _: &mut Remarks| Ok((0..200).map(|id| (id / 2, id)).collect());
+        let pairs =
+            |_: &mut Table, _: &mut DataSettings, _: &mut Remarks| Ok((0..200).map(|id| (id / 2, id)).collect());
         let Splits { examples, provenance, .. } =
             Splits::load(&mut settings, Some(Format::Text), Seed(3), pairs).unwrap();
         assert_eq!(examples.each_ref().map(Vec::len), [140, 20, 40]);

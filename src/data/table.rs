@@ -1,29 +1,81 @@
 //! Rows with named columns, whatever format they came from.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
+use super::cell::Cell;
 use super::line::Line;
 use super::settings::Name;
 use crate::settings::unknown;
+
+/// The column that says whose a row is, in data that has its own clients.
+pub const CLIENT: &str = "client";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Table {
     pub columns: Vec<String>,
     pub rows: Vec<Row>,
+    pub about: About,
+}
+
+/// What a file says besides its rows.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct About {
+    /// By column: its classes, in order.
+    pub classes: BTreeMap<String, Vec<String>>,
+    /// Whether each row has a client: in the column [`CLIENT`], or else by its file.
+    pub has_clients: bool,
+    /// Of plain text, whose one row is the whole file.
+    pub lines: Option<usize>,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Row {
     /// Where the row starts.
     pub line: Line,
-    /// `None`, or a short list, where the row lacks a column.
-    pub cells: Vec<Option<Value>>,
+    /// It may end before the last column.
+    pub cells: Vec<Cell>,
 }
 
 impl Table {
+    pub fn new(columns: impl IntoIterator<Item = impl Into<String>>, rows: Vec<Row>) -> Self {
+        Self { columns: columns.into_iter().map(Into::into).collect(), rows, about: About::default() }
+    }
+
+    /// From a file that has no lines.
+    pub(super) fn numbered(
+        columns: impl IntoIterator<Item = impl Into<String>>,
+        rows: impl IntoIterator<Item = Vec<Cell>>,
+    ) -> Self {
+        Self::new(
+            columns,
+            rows.into_iter().zip(1..).map(|(cells, number)| Row { line: Line::of_row(number), cells }).collect(),
+        )
+    }
+
+    /// The classes that the file gives for a column, if it does.
+    pub fn classes_of(&self, Name(name): &Name) -> Option<&Vec<String>> {
+        self.about.classes.get(&self.columns[self.column(name).ok()?])
+    }
+
+    /// The first column that holds images or other arrays.
+    pub fn array_column(&self) -> Option<usize> {
+        self.rows.first()?.cells.iter().position(|cell| matches!(cell, Cell::Array(_)))
+    }
+
+    pub(super) fn add_column(&mut self, name: &str, mut cell: impl FnMut(&Row) -> Cell) {
+        for row in &mut self.rows {
+            let added = cell(row);
+            row.cells.resize(self.columns.len(), Cell::Absent);
+            row.cells.reserve_exact(1);
+            row.cells.push(added);
+        }
+        self.columns.push(name.to_owned());
+    }
+
     /// The column of exactly this name or, failing that, of this name in another case or with spaces around it,
     /// or else of this name within a JSON object.
     pub fn column(&self, name: &str) -> Result<usize> {
@@ -40,7 +92,9 @@ impl Table {
     }
 
     /// Adds another file's rows, each cell under the column of its name.
-    pub(super) fn append(&mut self, Self { columns, mut rows }: Self) -> Result<()> {
+    pub(super) fn append(&mut self, Self { columns, mut rows, about }: Self) -> Result<()> {
+        self.about.has_clients |= about.has_clients;
+        about.classes.into_iter().for_each(|(column, names)| _ = self.about.classes.entry(column).or_insert(names));
         if self.columns.is_empty() {
             self.columns.clone_from(&columns);
         }
@@ -49,7 +103,7 @@ impl Table {
             self.columns.extend(added);
             let places: Vec<usize> = columns.iter().map(|name| self.column(name)).collect::<Result<_>>()?;
             for row in &mut rows {
-                let cells = std::mem::replace(&mut row.cells, vec![None; self.columns.len()]);
+                let cells = std::mem::replace(&mut row.cells, vec![Cell::Absent; self.columns.len()]);
                 places.iter().zip(cells).for_each(|(&place, cell)| row.cells[place] = cell);
             }
         }
@@ -74,6 +128,10 @@ impl Table {
         usual: impl FnOnce() -> Option<T>,
     ) -> Result<&'a T> {
         *setting = setting.take().or_else(usual);
+        ensure!(
+            setting.is_some() || key == "label" || self.array_column().is_none(),
+            "it holds images or numbers, and the model reads text; use a model such as mlp or cnn"
+        );
         setting.as_ref().with_context(|| {
             let shown = |column: &String| column.chars().take(30).collect::<String>();
             let columns: Vec<String> = self.columns.iter().take(20).map(shown).collect();
@@ -85,40 +143,43 @@ impl Table {
 
     /// A cell as text. A null is empty.
     pub fn text<'a>(&self, row: &'a Row, column: usize) -> Result<Cow<'a, str>> {
-        self.scalar(column, self.cell(row, column)?)
+        self.cell(row, column)?.as_str().map(Cow::from).with_context(|| self.is_no_text(column))
     }
 
     pub fn holds_list(&self, row: &Row, column: usize) -> bool {
-        self.cell(row, column).is_ok_and(Value::is_array)
+        row.cells.get(column).and_then(Cell::nested).is_some_and(Value::is_array)
     }
 
     /// A cell that holds a list, or text whose items are separated by spaces.
     pub fn list<'a>(&self, row: &'a Row, column: usize) -> Result<Vec<Cow<'a, str>>> {
+        let item = |item: &'a Value| match item {
+            Value::String(text) => Ok(text.into()),
+            Value::Null => Ok("".into()),
+            Value::Number(_) | Value::Bool(_) => Ok(item.to_string().into()),
+            Value::Array(_) | Value::Object(_) => bail!(self.is_no_text(column)),
+        };
         match self.cell(row, column)? {
-            Value::Array(items) => items.iter().map(|item| self.scalar(column, item)).collect(),
-            Value::String(text) if text.starts_with("['") || text.starts_with("[\"") => {
+            Cell::Text(text) if text.starts_with("['") || text.starts_with("[\"") => {
                 bail!("`{}` is a list written as text; save the data as JSON Lines", self.columns[column])
             }
-            Value::String(text) => Ok(text.split_whitespace().map(Cow::from).collect()),
-            Value::Null => Ok(Vec::new()),
-            single => Ok(vec![self.scalar(column, single)?]),
+            Cell::Text(text) => Ok(text.split_whitespace().map(Cow::from).collect()),
+            other => other
+                .nested()
+                .and_then(Value::as_array)
+                .with_context(|| self.is_no_text(column))?
+                .iter()
+                .map(item)
+                .collect(),
         }
     }
 
-    fn cell<'a>(&self, row: &'a Row, column: usize) -> Result<&'a Value> {
-        let cell = row.cells.get(column).and_then(Option::as_ref);
+    pub(super) fn cell<'a>(&self, row: &'a Row, column: usize) -> Result<&'a Cell> {
+        let cell = row.cells.get(column).filter(|cell| **cell != Cell::Absent);
         cell.ok_or_else(|| anyhow!("the row has no `{}`; add it or remove the row", self.columns[column]))
     }
 
-    fn scalar<'a>(&self, column: usize, value: &'a Value) -> Result<Cow<'a, str>> {
-        match value {
-            Value::String(text) => Ok(text.into()),
-            Value::Null => Ok("".into()),
-            Value::Number(_) | Value::Bool(_) => Ok(value.to_string().into()),
-            Value::Array(_) | Value::Object(_) => {
-                bail!("`{}` holds a list or an object; choose a column of text", self.columns[column])
-            }
-        }
+    fn is_no_text(&self, column: usize) -> String {
+        format!("`{}` holds a list, an object or an image; choose a column of text", self.columns[column])
     }
 }
 

@@ -41,6 +41,7 @@ impl Selection {
     }
 }
 
+/// Who takes part in a round.
 pub struct Cohort {
     pub round: usize,
     /// Those that train, in ascending order.

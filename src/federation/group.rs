@@ -17,7 +17,9 @@ use crate::task::{Pick, Tally};
 
 /// A tensor with a row for each member is in the order of [`Self::clients`].
 pub struct Group<'a> {
+    /// All the clients, and how they train.
     pub population: Population<'a>,
+    /// From 1.
     pub round: usize,
     pub(super) worker: &'a Worker<'a>,
     pub(super) members: Vec<(Member, Held)>,
@@ -41,14 +43,19 @@ pub enum Rows {
 pub struct Trained {
     /// The uplinks.
     pub changes: Changes,
+    /// One for each member: its losses, as its steps met them.
     pub tallies: Vec<Tally>,
+    /// `[members, statistics]`: where each left those of the model's batch norms. They are averaged, and pass no stage.
+    pub statistics: Option<Tensor>,
 }
 
 impl Group<'_> {
+    /// The members' ids.
     pub fn clients(&self) -> impl Iterator<Item = usize> {
         self.members.iter().map(|(member, _)| member.client)
     }
 
+    /// The model's parameters, and their places in a flat buffer.
     pub fn layout(&self) -> &Layout {
         &self.worker.learner.model.layout
     }
@@ -90,10 +97,15 @@ impl Group<'_> {
 
     /// `[members, values]`: what each member last remembered under this name, or zeros.
     pub fn recall(&self, name: &str) -> Result<Tensor> {
+        self.recall_or(name, Tensor::zeros_like)
+    }
+
+    /// As [`Self::recall`]. For a member that has nothing yet, `first` makes a row of the round's values.
+    pub fn recall_or(&self, name: &str, first: impl Fn(&Tensor) -> Tensor) -> Result<Tensor> {
         let Worker { learner, store, .. } = self.worker;
         let of_member = |(member, held): &(Member, Held)| match held.get(name) {
             Some(&version) => Ok(store.read(member.client, name, version, &learner.model.layout)?.to(learner.device)),
-            None => Ok(self.downlink.values.zeros_like()),
+            None => Ok(first(&self.downlink.values)),
         };
         let rows: Vec<Tensor> = self.members.iter().map(of_member).collect::<Result<_>>()?;
         Ok(if let [only] = &rows[..] { only.unsqueeze(0) } else { Tensor::stack(&rows, 0) })
@@ -167,7 +179,8 @@ impl Local<'_> {
         }
         let mut tallies = vec![Tally::default(); steps.len()];
         learner.tally(&outcomes, &mut tallies);
-        Trained { changes: self.replicas.into_changes(), tallies }
+        let statistics = Some(self.replicas.statistics.shallow_clone()).filter(|own| own.numel() > 0);
+        Trained { changes: self.replicas.into_changes(), tallies, statistics }
     }
 }
 
@@ -175,6 +188,7 @@ impl Local<'_> {
 pub struct Step<'a> {
     /// From 0.
     pub number: usize,
+    /// The learning rate.
     pub rate: f64,
     members: Range<usize>,
     local: &'a Local<'a>,
@@ -193,11 +207,12 @@ impl Step<'_> {
         );
     }
 
-    /// `rows` is like [`Local::values`].
+    /// Adds `rows`, times `factor`, to the gradient. `rows` is like [`Local::values`].
     pub fn add_to_gradient(&self, rows: &Tensor, factor: f64) {
         add_scaled(&self.own(self.gradients), &self.own(rows), factor);
     }
 
+    /// Adds `rows`, times `factor`, to the values themselves.
     pub fn add_to_values(&self, rows: &Tensor, factor: f64) {
         add_scaled(&self.own(self.local.replicas.values()), &self.own(rows), factor);
     }

@@ -11,7 +11,7 @@ use super::{
     Algorithm, ClientSettings, Cohort, Group, Guarantee, Member, Population, Roster, Selection, ServerSettings,
     Trained, Weighting,
 };
-use crate::compute::{Descent, Purpose};
+use crate::compute::{Descent, Layout, Purpose};
 use crate::settings::{Choice, Registry};
 
 /// What a client did not send of its earlier uplinks.
@@ -60,6 +60,7 @@ pub struct Method {
     privacy_settings: Option<PrivacySettings>,
     /// Present once the method is fitted.
     pub privacy: Option<Privacy>,
+    statistic_bytes: usize,
 }
 
 /// What real clients would exchange, in bytes.
@@ -112,6 +113,7 @@ impl Method {
             compression,
             privacy_settings: privacy,
             privacy: None,
+            statistic_bytes: 0,
         };
         method.check_pairs(&choice.kind).map(|()| method)
     }
@@ -162,8 +164,13 @@ impl Method {
         }
     }
 
-    /// Checks the method against the numbers of clients, and derives what follows from them.
-    pub fn fit(mut self, population: &Population) -> Result<Self> {
+    /// Checks the method against the clients and the model, and derives what follows from them.
+    pub fn fit(mut self, population: &Population, layout: &Layout) -> Result<Self> {
+        self.statistic_bytes = layout.statistics().trainable_values() as usize * size_of::<f32>();
+        ensure!(
+            self.statistic_bytes == 0 || self.privacy_settings.is_none() || self.algorithm.replay().is_some(),
+            "the epsilon of `privacy` would be false with a model that has buffers, such as batch norm's statistics, which get no noise; use group norm"
+        );
         self.algorithm.check(population).context("`algorithm`")?;
         let attackers = self.adversary.as_ref().map_or(Ok(1), |adversary| adversary.expected(population))?;
         if let Some(defence) = &mut self.defence {
@@ -333,8 +340,10 @@ impl Method {
         let uncompressed = if self.attack(Reach::Cohort).is_some() { attackers } else { 0 };
         let compressed = self.compression.map_or(whole, |compression| compression.bytes(values));
         Traffic {
-            up: (members - uncompressed) * compressed + (uncompressed + members * shared) * whole,
-            down: (members + dropped) * (1 + shared) * whole,
+            up: (members - uncompressed) * compressed
+                + (uncompressed + members * shared) * whole
+                + members * self.statistic_bytes,
+            down: (members + dropped) * ((1 + shared) * whole + self.statistic_bytes),
         }
     }
 }

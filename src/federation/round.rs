@@ -41,6 +41,8 @@ enum Order {
     Evaluate(Split),
     /// Each client's own validation data.
     EvaluateClients,
+    /// The same, with each client's own model.
+    EvaluatePersonal(Index),
     Finish,
 }
 
@@ -67,6 +69,11 @@ pub trait Rounds {
 
     /// One tally for each client that has validation data.
     fn evaluate_clients(&mut self) -> Result<Vec<Tally>>;
+
+    /// The same for the clients' own models, if they have such.
+    fn evaluate_personal(&mut self) -> Result<Vec<Tally>> {
+        Ok(Vec::new())
+    }
 
     fn state(&self) -> &State;
 
@@ -102,14 +109,17 @@ impl<'a> Federation<'a> {
         worker: Option<Worker<'a>>,
         state: &State,
         index: Index,
-    ) -> Self {
+    ) -> Result<Self> {
         let journal = method.algorithm.replay().map(|replay| Journal::new(replay, &model.layout, population));
         let mut state =
             state.to(worker.as_ref().filter(|_| journal.is_none()).map_or(Device::Cpu, |worker| worker.learner.device));
         for (name, initial) in method.sent_buffers(&population.descent()) {
             drop(state.update(name, initial, Tensor::shallow_clone));
         }
-        Self {
+        if state.statistics().is_none() && model.layout.statistics().trainable_values() > 0 {
+            state.set_statistics(model.starting_statistics()?);
+        }
+        Ok(Self {
             world,
             population,
             method,
@@ -120,7 +130,7 @@ impl<'a> Federation<'a> {
             state,
             index,
             are_workers_current: false,
-        }
+        })
     }
 
     /// On the other ranks: carries out orders until the last.
@@ -133,6 +143,7 @@ impl<'a> Federation<'a> {
                 Order::Train { round, hands, leads } => drop(self.train_hands(round, &hands, &leads)?),
                 Order::Evaluate(split) => drop(self.score_split(split)?),
                 Order::EvaluateClients => drop(self.score_clients()?),
+                Order::EvaluatePersonal(index) => drop(self.score_personal(&index)?),
                 Order::Finish => return Ok(()),
             }
         }
@@ -163,6 +174,9 @@ impl<'a> Federation<'a> {
             aggregate.inspect(|change| self.method.server.step(&mut self.state, &change.to(device)));
             for (name, addition) in inbox.additions {
                 drop(self.state.update(name, 0.0, |buffer| addition + buffer));
+            }
+            if let Some(statistics) = self.state.statistics() {
+                self.state.set_statistics(inbox.statistics + statistics);
             }
             self.are_workers_current = false;
             self.method.traffic(
@@ -210,7 +224,9 @@ impl<'a> Federation<'a> {
     fn receive(&self) {
         let shared =
             self.method.sent_buffers(&self.population.descent()).into_iter().map(|(name, _)| &self.state.buffers[name]);
-        for mut tensor in [&self.state.values].into_iter().chain(shared).map(Tensor::shallow_clone) {
+        for mut tensor in
+            [&self.state.values].into_iter().chain(shared).chain(self.state.statistics()).map(Tensor::shallow_clone)
+        {
             let is_on_host = tensor.device() == Device::Cpu;
             let mut host = if is_on_host {
                 tensor.shallow_clone()
@@ -242,6 +258,7 @@ impl<'a> Federation<'a> {
                 values.new_zeros([length], (Kind::Float, values.device()))
             },
             additions,
+            statistics: self.state.statistics().map_or_else(|| Tensor::from_slice::<f32>(&[]), Tensor::zeros_like),
         };
 
         let train = |worker: &Worker| worker.train(round, &hands[self.own_place()], leads, &self.state, &inbox);
@@ -254,7 +271,8 @@ impl<'a> Federation<'a> {
                 .additions
                 .iter()
                 .map(|(_, addition)| addition)
-                .chain((!self.method.gathers()).then_some(&inbox.uplinks));
+                .chain((!self.method.gathers()).then_some(&inbox.uplinks))
+                .chain([&inbox.statistics]);
             sums.for_each(|sum| world.sum_others(host_values(&mut sum.to(Device::Cpu))));
         }
         Ok((reports.into_iter().flatten().collect(), inbox))
@@ -270,9 +288,26 @@ impl<'a> Federation<'a> {
         self.score(|_| self.own_part(&clients.validation).filter(|own| !own.is_empty()).map(of_client).collect())
     }
 
+    fn score_personal(&self, index: &Index) -> Result<Vec<Tally>> {
+        let Population { examples, clients, .. } = self.population;
+        let scored = Vec::from_iter(clients.validation.iter().enumerate().filter(|(_, own)| !own.is_empty()));
+        let of_worker = |worker: &Worker| {
+            let of_client = |&(client, own): &(usize, &Vec<u32>)| {
+                worker.evaluate_personal(
+                    client,
+                    index.get(&client),
+                    own.iter().map(|&example| &examples[example as usize]).collect(),
+                    &self.state,
+                )
+            };
+            self.own_part(&scored).map(of_client).collect::<Result<Vec<_>>>()
+        };
+        Ok(self.world.collect(self.worker.as_ref().map(of_worker).transpose()?.unwrap_or_default())?.concat())
+    }
+
     /// Gives rank 0 a tally for each set of examples that a worker takes.
     fn score(&self, sets: impl FnOnce(&Worker<'a>) -> Vec<Vec<&'a Example>>) -> Result<Vec<Tally>> {
-        let tallies = self.worker.as_ref().map(|worker| worker.evaluate(&sets(worker), &self.state.values));
+        let tallies = self.worker.as_ref().map(|worker| worker.evaluate(&sets(worker), &self.state));
         Ok(self.world.collect(tallies.transpose()?.unwrap_or_default())?.concat())
     }
 
@@ -334,6 +369,14 @@ impl Rounds for Federation<'_> {
     fn evaluate_clients(&mut self) -> Result<Vec<Tally>> {
         self.announce(Order::EvaluateClients)?;
         self.score_clients()
+    }
+
+    fn evaluate_personal(&mut self) -> Result<Vec<Tally>> {
+        if self.method.algorithm.personal().is_none() {
+            return Ok(Vec::new());
+        }
+        self.announce(Order::EvaluatePersonal(self.index.clone()))?;
+        self.score_personal(&self.index)
     }
 
     fn finish(self) -> Result<()> {

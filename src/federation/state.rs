@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use tch::{Device, Tensor};
 
+const STATISTICS: &str = "statistics";
+
 /// Rank 0 replaces these tensors and never changes one in place, since a checkpoint may be reading it. The
 /// exception is the values and buffers of an algorithm that replays, which a checkpoint can rebuild from the notes.
 pub struct State {
@@ -18,6 +20,15 @@ pub struct State {
 impl State {
     pub fn new(values: Tensor) -> Self {
         Self { values, buffers: BTreeMap::new(), notes: BTreeMap::new() }
+    }
+
+    /// The model's running statistics, as a flat buffer, if it has any.
+    pub fn statistics(&self) -> Option<&Tensor> {
+        self.notes.get(STATISTICS)
+    }
+
+    pub(super) fn set_statistics(&mut self, statistics: Tensor) {
+        self.notes.insert(STATISTICS.to_owned(), statistics);
     }
 
     /// It shares memory with this one, if that is on the device already.

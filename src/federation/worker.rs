@@ -5,12 +5,12 @@ use std::num::NonZeroUsize;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tch::Tensor;
+use tch::{Device, Tensor};
 
 use super::leads::Leads;
 use super::stages::attacks::Reach;
 use super::{Group, Held, Member, Memory, Method, Population, State, Store, Trained, batches};
-use crate::compute::{Frozen, Plain};
+use crate::compute::{Changes, Frozen, Plain};
 use crate::task::{Evaluator, Example, Learner, Pick, Reference, Tally};
 
 /// On a CPU a group only saves the overhead of calls, and only while it stays in cache.
@@ -34,6 +34,8 @@ pub struct Inbox {
     pub uplinks: Tensor,
     /// What is to be added to each buffer that the algorithm shares.
     pub additions: Vec<(&'static str, Tensor)>,
+    /// The weighted sum of the changes in the model's statistics, in host memory.
+    pub statistics: Tensor,
 }
 
 pub struct Worker<'a> {
@@ -81,7 +83,7 @@ impl<'a> Worker<'a> {
             learner.most_scores = (bytes / BYTES_FOR_EACH_SCORE).clamp(learner.most_scores, MOST_SCORES_ON_GPU);
         }
         Ok(Self {
-            group_size: group_size.map_or(fitting.max(1), usize::from),
+            group_size: group_size.map_or(fitting.max(1), usize::from).min(model.largest_group()),
             evaluator: Evaluator::new(&learner, on_gpu)?,
             reference: Reference::new(&learner, &frozen)?,
             frozen,
@@ -110,6 +112,7 @@ impl<'a> Worker<'a> {
         inbox: &Inbox,
     ) -> Result<Vec<Report>> {
         self.reference.iter().for_each(|reference| reference.learn(leads));
+        self.adopt_statistics(downlink);
         // Clients of like size share a group, and within it they finish from the last to the first.
         let mut order: Vec<usize> = (0..hand.len()).collect();
         order.sort_by_key(|&place| Reverse(self.population.size(hand[place].0.client)));
@@ -129,14 +132,20 @@ impl<'a> Worker<'a> {
             let mut leads = self.refer(steps.iter_mut().flatten().flatten());
             let mut group =
                 Group { population, round, worker: self, members, steps, downlink, additions: &inbox.additions };
-            let Trained { mut changes, tallies } = self.method.train(&mut group)?;
+            let Trained { mut changes, tallies, statistics } = self.method.train(&mut group)?;
+            let shares = Vec::from_iter(group.members.iter().map(|(member, _)| member.share));
+            if let Some(statistics) = statistics {
+                // A robust rule goes on without a client that diverged, and so must these.
+                let moved = (statistics - &self.frozen.statistics).nan_to_num(0.0, 0.0, 0.0);
+                Changes::whole(moved.to(Device::Cpu)).add_to(&inbox.statistics, &shares);
+            }
             if self.method.gathers() {
                 places
                     .iter()
                     .zip(changes.dense().unbind(0))
                     .for_each(|(&place, row)| inbox.uplinks.get(place as i64).copy_(&row));
             } else {
-                changes.add_to(&inbox.uplinks, &Vec::from_iter(group.members.iter().map(|(member, _)| member.share)));
+                changes.add_to(&inbox.uplinks, &shares);
             }
             reports.extend(group.members.into_iter().zip(tallies).map(|((Member { client, .. }, held), tally)| {
                 Report { client, tally, held, leads: std::mem::take(&mut leads) }
@@ -145,14 +154,34 @@ impl<'a> Worker<'a> {
         Ok(reports)
     }
 
+    /// Scores a client's own model, or else the state's, on these examples.
+    pub(super) fn evaluate_personal(
+        &self,
+        client: usize,
+        held: Option<&Held>,
+        examples: Vec<&Example>,
+        state: &State,
+    ) -> Result<Tally> {
+        let mut own = state.to(state.values.device());
+        if let Some((name, &version)) = self.method.algorithm.personal().and_then(|name| held?.get_key_value(name)) {
+            own.values = self.store.read(client, name, version, &self.learner.model.layout)?;
+        }
+        Ok(self.evaluate(&[examples], &own)?.remove(0))
+    }
+
+    fn adopt_statistics(&self, state: &State) {
+        state.statistics().inspect(|statistics| self.frozen.statistics.shallow_clone().copy_(statistics));
+    }
+
     /// Gives one tally for each set of examples.
-    pub(super) fn evaluate(&self, sets: &[Vec<&Example>], values: &Tensor) -> Result<Vec<Tally>> {
+    pub(super) fn evaluate(&self, sets: &[Vec<&Example>], state: &State) -> Result<Vec<Tally>> {
+        self.adopt_statistics(state);
         let (learner, mut tallies) = (&self.learner, vec![Tally::default(); sets.len()]);
         let of_set =
             |(owner, set): (usize, &Vec<_>)| Vec::from_iter(set.iter().map(|&example| Pick::new(example, None, owner)));
         let mut picks: Vec<Pick> = sets.iter().enumerate().flat_map(of_set).collect();
         self.refer(picks.iter_mut());
-        let weights = Plain::new(&learner.model.layout, &self.frozen, &values.to(learner.device));
+        let weights = Plain::new(&learner.model.layout, &self.frozen, &state.values.to(learner.device));
         self.evaluator.assess(learner, &picks, &weights, |pick, verdict| {
             learner.count(pick.example, &verdict, &mut tallies[pick.owner])
         })?;

@@ -133,6 +133,15 @@ impl<'a> Builder<'a> {
         self.declare(name, shape, stored.map_or(otherwise, |(name, _)| Origin::Stored(name.to_owned())), true)
     }
 
+    /// One that a training pass updates itself. It starts from the stored one, if there is one.
+    pub fn statistic(&mut self, name: String, shape: &[i64], otherwise: Origin) -> Param {
+        let stored = self.stored.find(&name).filter(|(_, stored)| *stored == shape);
+        let param =
+            self.declare(name, shape, stored.map_or(otherwise, |(name, _)| Origin::Stored(name.to_owned())), false);
+        self.built.layout.mark_statistic(param);
+        param
+    }
+
     /// A parameter that the checkpoint must have, if there is one. It trains unless there is an adapter that did not save it.
     pub fn pretrained(&mut self, name: String, shape: &[i64], role: Role) -> Result<Param> {
         if self.stored.is_empty() {

@@ -1,5 +1,6 @@
 //! Writing a trained model as a folder that transformers or peft opens.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
@@ -17,12 +18,18 @@ use crate::compute::{Param, Precision, write_tensors};
 pub const SHARD_BYTES: usize = 2 << 30;
 
 impl Model {
-    /// Makes `folder`, with the model whose trainable values are `flat`.
-    pub fn export(&self, flat: &Tensor, folder: &Path) -> Result<()> {
+    /// Makes `folder`, with the model whose trainable values are `flat`. Without `statistics`, it has its first.
+    pub fn export(&self, flat: &Tensor, statistics: Option<&Tensor>, folder: &Path) -> Result<()> {
         self.describe(folder, Precision::Fp32, false)?;
         let mut tensors = self.layout.named(flat);
         for &param in &self.built.held_still {
             tensors.push((self.layout.spec(param).name.clone(), self.first_value(param)?.to_kind(Kind::Float)));
+        }
+        let statistics = statistics.map_or_else(|| self.starting_statistics(), |given| Ok(given.shallow_clone()))?;
+        tensors.extend(self.layout.statistics().named(&statistics));
+        if let Some(script) = &self.script {
+            let values: HashMap<String, Tensor> = tensors.into_iter().collect();
+            return script.export(|param| values[&self.layout.spec(param).name].shallow_clone(), folder);
         }
         let Some(adapter) = &self.settings.adapter else {
             return write_shards(tensors.into_iter().map(Ok), folder, SHARD_BYTES);
@@ -106,6 +113,11 @@ impl Model {
         for name in tokenizer::FILES.iter().filter(|name| from.join(name).exists()) {
             // `fs::copy` would carry over the cache's permissions.
             fs::write(folder.join(name), fs::read(from.join(name))?).with_context(|| format!("cannot write {name}"))?;
+        }
+        if !from.join(tokenizer::DEFINITION).exists() {
+            tokenizer::definition_in(from)?
+                .save(folder.join(tokenizer::DEFINITION), false)
+                .map_err(|error| anyhow::anyhow!(error))?;
         }
         if matches!(self.head_kind, Head::Token(_)) {
             // Training gave a byte-level tokenizer a space before each word, so transformers must too.

@@ -67,14 +67,19 @@ impl Model {
             };
             anyhow::Ok(form.within(&bytes, shape))
         };
-        let weights = self.layout.iter().map(|(param, spec)| {
+        let statistics = self.starting_statistics()?.to(spread.devices[0]);
+        let views = self.layout.statistics().views(&statistics.unsqueeze(0), None);
+        let weights = self.layout.iter().zip(views).map(|((param, spec), statistic)| {
             let device = spread.device_of(self.block_of(param));
-            Ok((
-                Usage { kind: self.precision.kind(), device },
-                (!spec.trainable).then(|| load(param, device)).transpose()?,
-            ))
+            Ok(match statistic {
+                Some(view) => (Usage { kind: Kind::Float, device }, Some(Kept::Plain(view))),
+                None => (
+                    Usage { kind: self.precision.kind(), device },
+                    (!spec.trainable).then(|| load(param, device)).transpose()?,
+                ),
+            })
         });
-        weights.collect::<Result<_>>().map(Frozen)
+        Ok(Frozen { weights: weights.collect::<Result<_>>()?, statistics })
     }
 
     pub fn frozen_bytes(&self) -> usize {
@@ -108,7 +113,9 @@ impl Model {
     }
 
     fn to_convert(&self) -> impl Iterator<Item = (Param, &str)> {
-        let frozen = self.layout.iter().filter(|(param, spec)| !spec.trainable && !self.is_foreign[param.index()]);
+        let frozen = self.layout.iter().filter(|(param, spec)| {
+            !spec.trainable && !self.is_foreign[param.index()] && !self.layout.is_statistic(*param)
+        });
         frozen.filter_map(|(param, _)| match &self.built.origins[param.index()] {
             Origin::Stored(name) if !self.is_ready(param, name) => Some((param, &**name)),
             _ => None,

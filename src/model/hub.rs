@@ -10,13 +10,13 @@ use super::adapter::peft;
 use super::architectures::BUILT_IN;
 use super::pretrained::{CONFIG, Pretrained};
 use super::{stored, tokenizer};
+use crate::data::hub::{GATED, explain, is_name, is_offline, not_cached};
 
 /// The folder of the model's files. What is cached is used as it is, so that runs repeat and need no network.
 pub fn fetch(id: &str, with_weights: bool) -> Result<PathBuf> {
     let (owner, name) = hf_hub::split_id(id);
-    let is_word = |part: &str| part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter));
     ensure!(
-        is_word(owner) && is_word(name) && !name.is_empty(),
+        is_name(owner) && is_name(name) && !name.is_empty(),
         "there is no such folder, and it is no Hugging Face id"
     );
     let mut repository = Repository { client: HFClientSync::new()?.model(owner, name), revision: None };
@@ -25,12 +25,7 @@ pub fn fetch(id: &str, with_weights: bool) -> Result<PathBuf> {
         None => repository.file(peft::CONFIG)?,
         found => found,
     };
-    let config = config.ok_or_else(|| match is_offline() {
-        true => {
-            anyhow!("it is not in the hub's cache, and HF_HUB_OFFLINE is set; fetch it first where there is a network")
-        }
-        false => unknown_model(),
-    })?;
+    let config = config.ok_or_else(if is_offline() { not_cached } else { unknown_model })?;
     let folder = config.parent().context("the hub's cache has no folder for the model")?.to_owned();
     let is_adapter = || folder.join(peft::CONFIG).exists();
     if with_weights && !is_adapter() {
@@ -40,6 +35,9 @@ pub fn fetch(id: &str, with_weights: bool) -> Result<PathBuf> {
     repository.revision = folder.file_name().map(|commit| commit.to_string_lossy().into_owned());
     for file in tokenizer::FILES {
         repository.file(file)?;
+    }
+    if !folder.join(tokenizer::DEFINITION).exists() {
+        repository.file(tokenizer::WORD_PIECES)?;
     }
     if !with_weights
         || !is_adapter() && !folder.join(stored::INDEX).exists() && repository.file(stored::SINGLE)?.is_some()
@@ -80,31 +78,14 @@ impl Repository {
         match found {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. }) => Ok(None),
-            Err(error) => Err(explain(error)),
+            Err(error) => Err(explain(error, unknown_model)),
         }
     }
-}
-
-/// The values that `huggingface_hub` takes as true.
-fn is_offline() -> bool {
-    std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_uppercase()))
 }
 
 fn unknown_model() -> anyhow::Error {
     let built_in = BUILT_IN.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
     anyhow!(
-        "it is not a folder or a built-in model ({built_in}), and the hub has no such model or withholds it; \
-         if it is gated or private, accept its terms on huggingface.co, then set HF_TOKEN or run `hf auth login`"
+        "it is not a folder or a built-in model ({built_in}, pangu_tiny, ...), and the hub has no such model or withholds it; {GATED}"
     )
-}
-
-fn explain(error: HFError) -> anyhow::Error {
-    match error {
-        // The hub answers alike for a model that is missing and one that is private or gated.
-        HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => unknown_model(),
-        HFError::LocalEntryNotFound { .. } | HFError::Request { .. } => anyhow!(
-            "the hub cannot be reached ({error}); fetch the model first where there is a network, and set HF_HUB_OFFLINE=1"
-        ),
-        other => other.into(),
-    }
 }

@@ -22,16 +22,19 @@ mod spread;
 mod stored;
 mod tokenizer;
 mod trace;
+mod words;
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
 pub use self::adapter::{Adapter, Ia3, Lora, Virtual};
-use self::architectures::BuiltIn;
 pub use self::architectures::NO_DECODER;
+use self::architectures::scripted::Scripted;
+use self::architectures::{BuiltIn, Network};
 use self::builder::{Builder, Built};
 pub use self::chat::ChatTemplate;
 pub use self::export::SHARD_BYTES;
@@ -84,19 +87,23 @@ impl Head {
 }
 
 /// The images that a model reads. Each channel's bytes are shifted by its mean and divided by its deviation.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ImageFormat {
     /// Channels, height and width.
     pub shape: [usize; 3],
     pub mean: Vec<f32>,
     pub deviation: Vec<f32>,
+    /// Present if the values are not bytes but numbers, from these columns of a table.
+    #[serde(default)]
+    pub columns: Option<Vec<String>>,
 }
 
 impl ImageFormat {
     /// Takes a fixed scale. The data's own would go into the model without noise.
     pub fn forget_the_data(&mut self) {
-        self.mean.fill(127.5);
-        self.deviation.fill(64.0);
+        let (mean, deviation) = if self.columns.is_some() { (0.0, 1.0) } else { (127.5, 64.0) };
+        self.mean.fill(mean);
+        self.deviation.fill(deviation);
     }
 }
 
@@ -134,7 +141,8 @@ pub struct Model {
     settings: ModelSettings,
     built: Built,
     stored: Stored,
-    /// One of these two is present.
+    script: Option<Rc<Scripted>>,
+    /// One of these two is present, and for a TorchScript module of text both are.
     pretrained: Option<Pretrained>,
     built_in: Option<String>,
     head_kind: Head,
@@ -162,7 +170,10 @@ impl Model {
         };
         ensure!(outputs > 0, "the model has nothing to predict");
         let mut builder = Builder::new(settings, &stored, start.classes == head.classes());
+        let script =
+            source.script().map(|path| Scripted::open(&path, &mut builder, images, &head, outputs)).transpose()?;
         let network = match (&start.pretrained, start.built_in.as_deref().and_then(architectures::built_in), images) {
+            _ if let Some(script) = &script => Network { body: vec![Box::new(script.clone())], head: Vec::new() },
             (Some(model), ..) => model.blueprint.build(&mut builder, &head)?,
             (_, Some(BuiltIn::Images(build)), Some(images)) => {
                 build(&mut builder, images.shape.map(|size| size as i64), outputs as i64)?
@@ -186,6 +197,7 @@ impl Model {
             settings: settings.clone(),
             built,
             stored,
+            script,
             pretrained,
             built_in,
             head_kind: head,
@@ -210,8 +222,21 @@ impl Model {
 
     /// The trainable values that training starts from, as one flat buffer on the CPU.
     pub fn starting_values(&self) -> Result<Tensor> {
-        let flat = Tensor::empty([self.layout.trainable_values()], (Kind::Float, Device::Cpu));
-        for (view, (param, _)) in self.layout.views(&flat.unsqueeze(0), None).into_iter().zip(self.layout.iter()) {
+        self.first_values(&self.layout)
+    }
+
+    pub fn starting_statistics(&self) -> Result<Tensor> {
+        self.first_values(&self.layout.statistics())
+    }
+
+    /// The most clients that can train in one pass.
+    pub fn largest_group(&self) -> usize {
+        if self.script.is_some() { 1 } else { usize::MAX }
+    }
+
+    fn first_values(&self, layout: &Layout) -> Result<Tensor> {
+        let flat = Tensor::empty([layout.trainable_values()], (Kind::Float, Device::Cpu));
+        for (view, (param, _)) in layout.views(&flat.unsqueeze(0), None).into_iter().zip(layout.iter()) {
             match (view, &self.built.origins[param.index()]) {
                 // A whole copy of a large table would stay with the allocator.
                 (Some(view), Origin::Stored(name)) => {

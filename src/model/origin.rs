@@ -1,5 +1,7 @@
 //! Where a parameter's first value comes from.
 
+use std::rc::Rc;
+
 use anyhow::{Context, Result};
 use rand::RngExt;
 use rand_distr::StandardNormal;
@@ -23,6 +25,7 @@ pub enum Origin {
         inputs: i64,
     },
     Constant(f64),
+    Given(Rc<Tensor>),
 }
 
 impl Origin {
@@ -40,6 +43,7 @@ impl Origin {
                 let rows = rows.map(|start| stored.read(name, start..start + shape[1] as usize));
                 return Ok(Tensor::stack(&rows.collect::<Result<Vec<_>>>()?, 0));
             }
+            Self::Given(ref value) => return Ok(value.shallow_clone()),
             Self::Normal { deviation } => Box::new(move || deviation * random.sample::<f64, _>(StandardNormal)),
             Self::Uniform { inputs } => Box::new(move || random.random_range(-1.0..1.0) / (inputs as f64).sqrt()),
             Self::Constant(value) => Box::new(move || value),

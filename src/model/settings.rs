@@ -11,11 +11,11 @@ use crate::settings::{Fraction, choice};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelSettings {
-    /// A built-in model, a folder, or a Hugging Face id. The last two may be an adapter's.
+    /// A built-in model, a TorchScript file, a folder, or a Hugging Face id. The last two may be an adapter's.
     pub name: String,
     /// The model under the adapter that `name` names.
     pub base: Option<String>,
-    /// For a transformer that starts from random weights: the folder or Hugging Face id of a model whose tokenizer it takes.
+    /// For a model of text that has no tokenizer: the folder or Hugging Face id of a model whose tokenizer it takes.
     pub tokenizer: Option<String>,
     #[serde(default, with = "choice")]
     pub adapter: Option<Adapter>,
@@ -38,6 +38,10 @@ pub struct ModelSettings {
 }
 
 impl ModelSettings {
+    pub fn names_script(&self) -> bool {
+        [".pt", ".pth"].iter().any(|end| self.name.ends_with(end)) && !std::path::Path::new(&self.name).is_dir()
+    }
+
     pub fn names_built_in(&self) -> bool {
         architectures::built_in(&self.name).is_some() || architectures::pangu::config_of(&self.name).is_some()
     }

@@ -5,14 +5,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::adapter::Adapter;
 use super::adapter::peft::{self, SavedAdapter};
+use super::architectures::scripted::{self, TORCHSCRIPT};
 use super::architectures::{self, BuiltIn, char_lstm, pangu};
 use super::pretrained::{CONFIG, Pretrained, read_json};
 use super::stored::{self, Stored};
 use super::{Geometry, Head, ImageFormat, ModelSettings, Tokenizer, hub, tokenizer};
+use crate::compute::Precision;
 
 /// A key of ours in `config.json`. transformers passes over it.
 pub(super) const TEMPLATE: &str = "_fedmpi_template";
@@ -25,8 +27,10 @@ pub struct Source {
     /// Absent for a model that starts at random.
     folder: Option<PathBuf>,
     adapter: Option<PathBuf>,
-    /// Present for a transformer that starts at random.
+    /// Present for a model of text that has none of its own.
     tokenizer: Option<PathBuf>,
+    /// A TorchScript module that is in no folder of ours.
+    script: Option<PathBuf>,
 }
 
 /// What is known of a model before its task's data is read.
@@ -85,7 +89,18 @@ impl ModelSettings {
                 ..Source::default()
             });
         }
-        ensure!(self.tokenizer.is_none(), "`model.tokenizer` is for the pangu models; {} has its own", self.name);
+        let path = Path::new(&self.name);
+        let is_saved_script = || {
+            read_json::<Value>(&path.join(CONFIG)).is_ok_and(|config| config["model_type"] == TORCHSCRIPT.model_type)
+        };
+        if path.is_absolute() && (self.names_script() || path.is_file() || is_saved_script()) {
+            return self.resolve_script();
+        }
+        ensure!(
+            self.tokenizer.is_none(),
+            "`model.tokenizer` is for TorchScript modules and the pangu models; {} has its own",
+            self.name
+        );
         let mut source = Source { built_in: self.names_built_in().then(|| self.name.clone()), ..Source::default() };
         if source.built_in.is_none() {
             source.folder = Some(locate(&self.name, true).context("`model.name`")?);
@@ -109,6 +124,33 @@ impl ModelSettings {
             self.quantisation.is_none() || self.adapter.is_some() || self.is_final && !source.is_built_in(),
             "`model.quantisation` is for weights that do not train; add a `model.adapter`"
         );
+        Ok(source)
+    }
+
+    fn resolve_script(&self) -> Result<Source> {
+        let (path, mut source) = (
+            PathBuf::from(&self.name),
+            Source { built_in: Some(TORCHSCRIPT.model_type.to_owned()), ..Source::default() },
+        );
+        let unread = [
+            ("adapter", self.adapter.is_some() || self.base.is_some()),
+            ("precision", self.precision != Precision::Fp32),
+            ("quantisation", self.quantisation.is_some()),
+            ("checkpointing", self.checkpointing),
+            ("dropout", self.dropout.is_some()),
+        ];
+        if let Some((key, _)) = unread.into_iter().find(|(_, is_set)| *is_set) {
+            bail!("`model.{key}` cannot reach into a TorchScript module; leave it out");
+        }
+        std::fs::metadata(&path).with_context(|| format!("`model.name`: cannot read {}", self.name))?;
+        source.tokenizer =
+            self.tokenizer.as_ref().map(|name| locate(name, false)).transpose().context("`model.tokenizer`")?;
+        if path.is_dir() {
+            source.tokenizer = Some(path.clone()).filter(|folder| folder.join(tokenizer::DEFINITION).exists());
+            source.folder = Some(path);
+        } else {
+            source.script = Some(path);
+        }
         Ok(source)
     }
 
@@ -149,13 +191,16 @@ impl Source {
         self.built_in.is_some()
     }
 
+    pub(super) fn script(&self) -> Option<PathBuf> {
+        let is_script = self.built_in.as_deref() == Some(TORCHSCRIPT.model_type);
+        self.script.clone().or(self.folder.as_ref().filter(|_| is_script).map(|folder| folder.join(scripted::FILE)))
+    }
+
     pub fn start(&self, settings: &ModelSettings) -> Result<Start> {
         let pretrained = self.folder.as_deref().filter(|_| !self.is_built_in()).map(Pretrained::open);
-        let untrained = || {
-            pangu::config_of(&settings.name)
-                .zip(self.tokenizer.as_ref())
-                .map(|(config, folder)| Pretrained::untrained(config, folder))
-        };
+        let config =
+            || pangu::config_of(&settings.name).unwrap_or_else(|| json!({"model_type": TORCHSCRIPT.model_type}));
+        let untrained = || self.tokenizer.as_ref().map(|folder| Pretrained::untrained(config(), folder));
         let pretrained = pretrained.or_else(untrained).transpose()?;
         let virtual_tokens = settings.adapter.as_ref().map(Adapter::virtual_tokens).unwrap_or_default();
         let config = self.saved_config()?;
@@ -190,22 +235,29 @@ impl Source {
 
     /// For each key that names a folder: the folder, and its files that decide what the model computes.
     pub fn files(&self) -> Result<Vec<(&'static str, &Path, Vec<PathBuf>)>> {
-        let mut found = Vec::new();
+        let mut found = Vec::from_iter(self.script.iter().map(|path| ("model.name", &**path, vec![path.clone()])));
         let folders = ["model.name", "model.base"].into_iter().zip(self.adapter.iter().chain(&self.folder));
         for (key, folder) in folders.chain(self.tokenizer.iter().map(|folder| ("model.tokenizer", folder))) {
             let weights = match Some(folder) {
                 own if own == self.adapter.as_ref() => [peft::CONFIG, peft::WEIGHTS].map(String::from).into(),
-                own if own == self.tokenizer.as_ref() => [].into(),
+                _ if key == "model.tokenizer" => [].into(),
+                _ if self.script().is_some() => [scripted::FILE.to_owned()].into(),
                 _ => stored::file_names(folder)?,
             };
-            let names = [CONFIG].into_iter().chain(tokenizer::FILES).chain(weights.iter().map(String::as_str));
+            let names = [CONFIG].into_iter().chain(tokenizer::files_in(folder)).map(String::from).chain(weights);
             found.push((key, &**folder, names.map(|name| folder.join(name)).filter(|path| path.exists()).collect()));
         }
         Ok(found)
     }
 
     pub(super) fn stored(&self) -> Result<Stored> {
-        let mut stored = self.folder.as_deref().map(Stored::open).transpose()?.unwrap_or_default();
+        let mut stored = self
+            .folder
+            .as_deref()
+            .filter(|_| self.script().is_none())
+            .map(Stored::open)
+            .transpose()?
+            .unwrap_or_default();
         self.adapter.iter().try_for_each(|folder| stored.overlay(folder))?;
         Ok(stored)
     }

@@ -50,7 +50,8 @@ pub fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
     }
     ensure!(
         folder.join(INDEX).exists(),
-        "{} has no {SINGLE}; load the model in transformers and call `save_pretrained` to write one",
+        "{} has no {SINGLE}, and pickled weights such as pytorch_model.bin are not read; in Python, load the model and its tokenizer \
+         with transformers' `from_pretrained`, call `save_pretrained(FOLDER)` on both, and set `model.name` to that folder",
         folder.display()
     );
     Ok(read_json::<Index>(&folder.join(INDEX))?.weight_map.into_values().collect())

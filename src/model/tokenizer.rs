@@ -4,15 +4,17 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use tokenizers::{DecoderWrapper, EncodeInput, Encoding};
 
 use super::chat::ChatTemplate;
 use super::pretrained::{Pretrained, read_json};
+use super::words::Words;
 use crate::settings::read_text;
 
 pub(super) const DEFINITION: &str = "tokenizer.json";
 pub(super) const SETTINGS: &str = "tokenizer_config.json";
+pub(super) const WORD_PIECES: &str = "vocab.txt";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const CHAT_TEMPLATE: &str = "chat_template.jinja";
 
@@ -30,6 +32,7 @@ pub struct Tokenizer {
     unknown: Option<String>,
     vocabulary: usize,
     alphabet: Option<&'static str>,
+    pub words: Option<Words>,
 }
 
 impl Tokenizer {
@@ -67,8 +70,17 @@ impl Tokenizer {
             inner.get_added_tokens_decoder().into_iter().filter_map(|(id, token)| token.special.then_some(id));
         let special = special.chain(ends.clone()).collect();
         let unknown = unknown.map(String::from);
-        let mut tokenizer =
-            Self { ends, special, chat_template, named_tokens, unknown, vocabulary, inner, alphabet: None };
+        let mut tokenizer = Self {
+            ends,
+            special,
+            chat_template,
+            named_tokens,
+            unknown,
+            vocabulary,
+            words: Words::of(&inner),
+            inner,
+            alphabet: None,
+        };
         tokenizer.ends.extend(tokenizer.end_of_turn().filter(|id| !tokenizer.ends.contains(id)));
         Ok(tokenizer)
     }
@@ -76,8 +88,8 @@ impl Tokenizer {
     /// The first special token that the chat template puts after a reply, which a base model's settings may not name.
     fn end_of_turn(&self) -> Option<u32> {
         const REPLY: &str = "\u{f8f0}";
-        let turns = [("user", "?"), ("assistant", REPLY)]
-            .map(|(role, content)| serde_json::json!({"role": role, "content": content}));
+        let turns =
+            [("user", "?"), ("assistant", REPLY)].map(|(role, content)| json!({"role": role, "content": content}));
         let text = self.chat_template(None).ok()?.render(turns.to_vec(), false).ok()?;
         self.encode(text.split_once(REPLY)?.1, false).ok()?.get_ids().iter().copied().find(|&id| self.is_special(id))
     }
@@ -87,8 +99,8 @@ impl Tokenizer {
         let vocabulary: Map<String, Value> =
             alphabet.chars().zip(0..).map(|(letter, id)| (letter.into(), id.into())).collect();
         let unknown = alphabet.chars().last().map(String::from);
-        let model = serde_json::json!({"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": unknown});
-        let inner = serde_json::json!({"model": model, "decoder": {"type": "Fuse"}})
+        let model = json!({"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": unknown});
+        let inner = json!({"model": model, "decoder": {"type": "Fuse"}})
             .to_string()
             .parse()
             .map_err(|error| anyhow!("{error}"))?;
@@ -103,6 +115,7 @@ impl Tokenizer {
             unknown,
             vocabulary,
             alphabet: Some(alphabet),
+            words: None,
         })
     }
 
@@ -179,12 +192,55 @@ impl Tokenizer {
     }
 }
 
+/// The names of those that would be read there.
+pub(super) fn files_in(folder: &Path) -> impl Iterator<Item = &'static str> {
+    FILES.into_iter().chain((!folder.join(DEFINITION).exists()).then_some(WORD_PIECES))
+}
+
 pub(super) fn definition_in(folder: &Path) -> Result<tokenizers::Tokenizer> {
     let path = folder.join(DEFINITION);
+    if !path.exists() && folder.join(WORD_PIECES).exists() {
+        return of_word_pieces(folder).with_context(|| folder.join(WORD_PIECES).display().to_string());
+    }
     ensure!(
         path.exists(),
-        "{} has no {DEFINITION}; load the tokenizer in transformers and call `save_pretrained` to write one",
+        "{} has no {DEFINITION} or {WORD_PIECES}; load the tokenizer in transformers and call `save_pretrained` to write one",
         folder.display()
     );
     tokenizers::Tokenizer::from_file(&path).map_err(|error| anyhow!("{}: {error}", path.display()))
+}
+
+/// BERT's tokenizer, from its list of pieces.
+fn of_word_pieces(folder: &Path) -> Result<tokenizers::Tokenizer> {
+    let settings: Value = if folder.join(SETTINGS).exists() { read_json(&folder.join(SETTINGS))? } else { Value::Null };
+    let class = settings["tokenizer_class"].as_str().unwrap_or("BertTokenizer").trim_end_matches("Fast");
+    ensure!(
+        ["BertTokenizer", "DistilBertTokenizer"].contains(&class) && settings["do_basic_tokenize"] != false,
+        "it is not for BERT's plain tokenizer; load the tokenizer in transformers and call `save_pretrained` to write a {DEFINITION}"
+    );
+    let pieces: Map<String, Value> = read_text(&folder.join(WORD_PIECES))?
+        .lines()
+        .zip(0..)
+        .map(|(piece, id)| (piece.to_owned(), id.into()))
+        .collect();
+    let special = |role: &str| {
+        let (key, usual) = (format!("{role}_token"), format!("[{}]", role.to_uppercase()));
+        let piece = settings[&key].as_str().or(settings[&key]["content"].as_str()).unwrap_or(&usual);
+        pieces.get(piece).map(|id| json!([piece, id])).with_context(|| format!("it has no {piece}"))
+    };
+    let added = ["pad", "unk", "cls", "sep", "mask"].into_iter().filter_map(|role| special(role).ok()).map(|token| {
+        json!({"content": token[0], "id": token[1], "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false})
+    });
+    let definition = json!({
+        "added_tokens": Vec::from_iter(added),
+        "normalizer": {
+            "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": settings["tokenize_chinese_chars"] != false,
+            "strip_accents": settings["strip_accents"], "lowercase": settings["do_lower_case"] != false,
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "sep": special("sep")?, "cls": special("cls")?},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": true},
+        "model": {"type": "WordPiece", "unk_token": special("unk")?[0], "continuing_subword_prefix": "##", "max_input_chars_per_word": 100, "vocab": pieces},
+    });
+    definition.to_string().parse().map_err(|error| anyhow!("{error}"))
 }

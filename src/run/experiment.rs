@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::overrides::{self, Override};
 use super::saving::CheckpointSettings;
 use crate::compute::Seed;
-use crate::data::{DataSettings, HeldOut, Partition};
+use crate::data::{DataSettings, HeldOut, Partition, hub};
 use crate::federation::stages::{Compression, PrivacySettings, aggregators};
 use crate::federation::{ClientSettings, Kinds, Method, MethodSettings, Selection, ServerSettings};
 use crate::model::ModelSettings;
@@ -36,7 +36,7 @@ pub struct Experiment {
     pub group_size: Option<NonZeroUsize>,
     pub data: DataSettings,
     #[serde(default, with = "choice")]
-    pub partition: Partition,
+    pub partition: Option<Partition>,
     pub model: ModelSettings,
     #[serde(default)]
     pub client: ClientSettings,
@@ -78,6 +78,9 @@ impl Experiment {
         let mut experiment = Self::parse(&text, overrides).with_context(place)?;
         let folder = path::absolute(file)?.parent().map(Path::to_owned).unwrap_or_default();
         let anchored = |key: &str, path: &Path| -> PathBuf {
+            if path.starts_with(hub::SCHEME) {
+                return path.to_owned();
+            }
             let base = if overrides.iter().any(|set| set.gives(key)) { Path::new(".") } else { &folder };
             let path = match (path.strip_prefix("~"), std::env::home_dir()) {
                 (Ok(rest), Some(home)) => home.join(rest),
@@ -89,8 +92,9 @@ impl Experiment {
         };
 
         let Self { data, model, partition, .. } = &mut experiment;
-        if let Partition::Saved { file, .. } = partition {
-            *file = anchored("partition.file", file);
+        if let Some(partition) = partition {
+            partition.file().into_iter().for_each(|file| *file = anchored("partition.file", file));
+            partition.inform(data);
         }
         data.train = anchored("data.train", &data.train);
         for (key, held_out) in [("data.test", &mut data.test), ("data.validation", &mut data.validation)] {
@@ -98,13 +102,18 @@ impl Experiment {
                 *path = anchored(key, path);
             }
         }
+        let is_script = model.names_script();
         let own = (!model.names_built_in()).then_some(("model.name", &mut model.name));
         let others = [("model.base", &mut model.base), ("model.tokenizer", &mut model.tokenizer)];
         for (key, name) in
             own.into_iter().chain(others.into_iter().filter_map(|(key, name)| Some((key, name.as_mut()?))))
         {
             let as_folder = anchored(key, Path::new(name));
-            if as_folder.is_dir() || name.starts_with(['.', '~']) || name.matches('/').count() > 1 {
+            if as_folder.exists()
+                || key == "model.name" && is_script
+                || name.starts_with(['.', '~'])
+                || name.matches('/').count() > 1
+            {
                 *name = as_folder.to_string_lossy().into_owned();
             }
         }
@@ -170,6 +179,7 @@ impl Experiment {
 }
 
 pub(super) fn parse_yaml(text: &str) -> Result<Value> {
+    settings::check_yaml(text)?;
     let mut yaml: serde_yaml::Value = serde_yaml::from_str(text)?;
     yaml.apply_merge()?;
     ensure!(is_finite(&yaml), "numbers must be finite");

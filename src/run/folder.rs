@@ -208,10 +208,12 @@ impl RunFolder {
         let folders = std::mem::take(&mut self.saved.unwritten_models);
         for folder in &folders {
             let write = |draft: &Path| match self.is_split {
-                true => {
-                    model.export(&split::assemble(model, &self.checkpoints.client_store(), &self.clients.index)?, draft)
-                }
-                false => model.export(&self.state.values, draft),
+                true => model.export(
+                    &split::assemble(model, &self.checkpoints.client_store(), &self.clients.index)?,
+                    None,
+                    draft,
+                ),
+                false => model.export(&self.state.values, self.state.statistics(), draft),
             };
             durable::replace(&self.path.join(folder), write)
                 .context("the round is saved, and the same command writes its model")?;

@@ -39,7 +39,7 @@ pub struct Identity {
 impl Identity {
     pub fn of(experiment: &Experiment, source: &Source) -> Result<Self> {
         let mut contents = data_contents(&experiment.data)?;
-        if let Partition::Saved { file, .. } = &experiment.partition {
+        if let Some(file) = experiment.partition.clone().as_mut().and_then(Partition::file) {
             contents.insert("partition.file".to_owned(), digest(std::slice::from_ref(file), file)?);
         }
         contents.extend(model_contents(source)?);
@@ -88,6 +88,7 @@ impl Identity {
         }
         let mut settings = BTreeMap::new();
         flatten("", &self.experiment.tree()?, &mut settings);
+        settings.retain(|key, value| key != "data.split" || value.trim_matches('"') != data::NO_SPLIT);
         settings.extend(self.contents.clone());
         Ok(settings)
     }
@@ -97,7 +98,8 @@ pub fn data_contents(settings: &DataSettings) -> Result<Contents> {
     let train = Some(HeldOut::File(settings.train.clone()));
     let splits = [("data.train", &train), ("data.validation", &settings.validation), ("data.test", &settings.test)];
     let files = splits.into_iter().filter_map(|(key, split)| Some((key, split.as_ref()?.file()?)));
-    files.map(|(key, path)| Ok((key.to_owned(), digest(&data::files_of(path, settings)?, path)?))).collect()
+    let of_path = |path: &Path| data::files_of(path, settings).and_then(|(files, within)| digest(&files, &within));
+    files.map(|(key, path)| Ok((key.to_owned(), of_path(path)?))).collect()
 }
 
 pub fn model_contents(source: &Source) -> Result<Contents> {

@@ -120,7 +120,7 @@ impl Job<'_> {
             )
         });
         let federation = |state: &State, index: &Index| {
-            anyhow::Ok(Federation::new(
+            Federation::new(
                 world,
                 plan.population(),
                 &parts.method,
@@ -128,7 +128,7 @@ impl Job<'_> {
                 worker.transpose()?,
                 state,
                 index.clone(),
-            ))
+            )
         };
         let Some(root) = root else {
             let values = Tensor::empty([parts.model.layout.trainable_values()], (Kind::Float, Device::Cpu));
@@ -192,12 +192,14 @@ fn play(federation: &mut impl Rounds, plan: &Plan, parts: &Parts, round: usize) 
             record.add_scores(split, scores(&federation.evaluate(split)?, split.name())?);
         }
         if !plan.clients.validation.is_empty() {
-            let clients = federation
-                .evaluate_clients()?
-                .iter()
-                .map(|tally| scores(tally, "clients'"))
-                .collect::<Result<Vec<_>>>()?;
-            record.add_client_scores(&clients);
+            for (whose, tallies) in
+                [("client", federation.evaluate_clients()?), ("personal", federation.evaluate_personal()?)]
+            {
+                record.add_client_scores(
+                    whose,
+                    &tallies.iter().map(|tally| scores(tally, "clients'")).collect::<Result<Vec<_>>>()?,
+                );
+            }
         }
     }
     record.seconds = began.elapsed().as_secs_f64();

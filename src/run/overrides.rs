@@ -10,7 +10,7 @@ use super::experiment::parse_yaml;
 /// Settings that outlive a change of kind, because the kinds of their choice share them.
 const SHARED_BY_KINDS: [&str; 4] = ["clients", "fixed", "attackers", "mixing"];
 /// Partitions that find their own number of clients.
-const UNCOUNTED_KINDS: [&str; 2] = ["natural", "saved"];
+const UNCOUNTED_KINDS: [&str; 3] = ["fednlp", "natural", "saved"];
 /// Setting either key of a pair unsets the other.
 const ALTERNATIVES: [[&str; 2]; 2] = [["epochs", "steps"], ["noise_multiplier", "epsilon"]];
 

@@ -9,6 +9,10 @@ pub struct Overview {
     /// Those that the run folder holds already.
     pub rounds_done: usize,
     pub examples: [(Split, usize); 3],
+    /// Of each split that has its own.
+    pub rows: [Option<usize>; 3],
+    /// How many validation examples, and how many test examples, are training examples too.
+    pub overlaps: [(Split, usize); 2],
     pub classes: Vec<String>,
     pub clients: usize,
     pub clients_per_round: usize,
@@ -33,6 +37,8 @@ impl Overview {
             rounds_done,
             examples: [Split::Train, Split::Validation, Split::Test]
                 .map(|split| (split, plan.dataset.examples.get(split).len())),
+            rows: plan.dataset.examples.rows,
+            overlaps: [Split::Validation, Split::Test].map(|split| (split, plan.dataset.overlap(split))),
             classes: plan.dataset.classes.predictable().to_vec(),
             clients: sizes.len(),
             clients_per_round: plan.clients.per_round,

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Experiment, Override, Registries};
-use crate::data::Split;
+use crate::data::{Partition, Split};
 use crate::federation::{Clients, Method, Population};
 use crate::model::{ImageFormat, Model, Source};
 use crate::task::{Dataset, Tally, Trainer};
@@ -50,8 +50,8 @@ impl Plan {
         }
 
         let provenance = std::mem::take(&mut dataset.examples.provenance);
-        let holdings =
-            experiment.partition.deal(&provenance, dataset.training_classes().as_deref(), experiment.seed)?;
+        let partition = experiment.partition.get_or_insert_with(|| Partition::usual_for(&provenance));
+        let holdings = partition.deal(&provenance, dataset.training_classes().as_deref(), experiment.seed)?;
         let partition_file = holdings.to_json(&provenance.origins)?;
         let clients =
             Clients::new(holdings.examples, &experiment.client, experiment.clients_per_round, roster, experiment.seed)?;
@@ -63,7 +63,7 @@ impl Plan {
                 clients.train.len()
             );
         }
-        let validates = experiment.data.validation.is_some() && experiment.evaluate_every > 0;
+        let validates = !dataset.examples.get(Split::Validation).is_empty() && experiment.evaluate_every > 0;
         let metrics = trainer.metrics(&Tally::default(), &dataset.classes).into_iter().map(|(name, _)| name);
         experiment
             .checkpoint
@@ -84,7 +84,10 @@ impl Plan {
         model.template = experiment.data.template.clone().filter(|_| experiment.data.label_words.is_none());
         Ok(Parts {
             trainer,
-            method: experiment.clone().method(&registries.methods, source.is_built_in())?.fit(&self.population())?,
+            method: experiment
+                .clone()
+                .method(&registries.methods, source.is_built_in())?
+                .fit(&self.population(), &model.layout)?,
             model,
         })
     }

@@ -105,13 +105,13 @@ impl Record {
     }
 
     /// Of each score, the mean over the clients, and that over the worst tenth of them.
-    pub(super) fn add_client_scores(&mut self, clients: &[Metrics]) {
+    pub(super) fn add_client_scores(&mut self, whose: &str, clients: &[Metrics]) {
         for (summary, count) in [("mean", clients.len()), ("worst_tenth", clients.len().div_ceil(10))] {
-            for (place, (name, _)) in clients[0].iter().enumerate() {
+            for (place, (name, _)) in clients.iter().take(1).flatten().enumerate() {
                 let mut values: Vec<f64> = clients.iter().map(|scores| scores[place].1).collect();
                 values.sort_by(|a, b| if lower_is_better(name) { b.total_cmp(a) } else { a.total_cmp(b) });
                 self.scores.insert(
-                    format!("client_{name}_{summary}"),
+                    format!("{whose}_{name}_{summary}"),
                     (values[..count].iter().sum::<f64>() / count as f64).into(),
                 );
             }

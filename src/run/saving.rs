@@ -11,7 +11,7 @@ use super::record::Record;
 use crate::settings::{Positive, unknown};
 
 pub fn lower_is_better(metric: &str) -> bool {
-    ["loss", "perplexity"].contains(&metric)
+    ["loss", "perplexity", "error"].iter().any(|end| metric.ends_with(end))
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 pub use choice::{Choice, Registry};
 pub use numbers::{Amount, Fraction, NonNegative, Positive, parse_percentage};
-pub use text::{decode, read_text};
+pub use text::{check_yaml, decode, decode_leniently, read_text};
 
 /// Turns a parsed file into settings. An error names the key and, for a misspelt name, the nearest known one.
 pub fn parse<T: DeserializeOwned>(value: Value) -> Result<T> {

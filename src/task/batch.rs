@@ -2,7 +2,7 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::example::Example;
+use super::example::{Content, Example};
 use crate::compute::{Weights, row_key, upload};
 use crate::data::{Augmentation, augment};
 use crate::model::{Geometry, ImageFormat, Packing, Pass, Sequence};
@@ -76,12 +76,14 @@ impl Collator {
                 Batch { input: packing.tokens.shallow_clone(), packing: Some(packing), keys }
             }
             Self::Images { shape: shape @ [channels, height, width], scale, shift, kind, augmentations } => {
-                let bytes = padded(clients, |pick, bytes| match pick.key {
-                    Some(key) => augment(pick.example.pixels(), *shape, augmentations, key, bytes),
-                    None => bytes.extend_from_slice(pick.example.pixels()),
-                });
-                let bytes = upload(&bytes, &[group, -1, *channels, *height, *width], device);
-                Batch { input: shift.addcmul(&bytes, scale).to_kind(*kind), packing: None, keys }
+                let sizes = [group, -1, *channels, *height, *width];
+                let values = match clients.iter().flatten().next().map(|pick| &pick.example.content) {
+                    Some(Content::Numbers(_)) => {
+                        upload(&augmented(clients, *shape, augmentations, Example::numbers), &sizes, device)
+                    }
+                    _ => upload(&augmented(clients, *shape, augmentations, Example::pixels), &sizes, device),
+                };
+                Batch { input: shift.addcmul(&values, scale).to_kind(*kind), packing: None, keys }
             }
         }
     }
@@ -92,6 +94,18 @@ impl Batch {
         let keys = self.keys.as_ref().map(Tensor::shallow_clone);
         Pass { weights, packing: self.packing.as_ref(), keys, recall: None, device: self.input.device() }
     }
+}
+
+fn augmented<T: Copy + Default>(
+    clients: &[Vec<Pick>],
+    shape: [i64; 3],
+    changes: &[Augmentation],
+    of: fn(&Example) -> &[T],
+) -> Vec<T> {
+    padded(clients, |pick, values| match pick.key {
+        Some(key) => augment(of(pick.example), shape, changes, key, values),
+        None => values.extend_from_slice(of(pick.example)),
+    })
 }
 
 /// What `append` writes for each pick, client after client, with zeros to make the clients equally long.

@@ -1,10 +1,14 @@
 //! Data as a model reads it.
 
-use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
 
-use crate::data::{Augmentation, Classes, Split, Splits};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::data::{Augmentation, Classes, Split, Splits, Values};
 use crate::model::{ImageFormat, Sequence};
 
+/// All of a task's examples, which rank 0 makes once and sends to every rank.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Dataset {
     pub examples: Splits<Example>,
@@ -18,6 +22,14 @@ pub struct Dataset {
 }
 
 impl Dataset {
+    /// How many of a split's examples the model reads just as it reads a training example.
+    pub fn overlap(&self, split: Split) -> usize {
+        let digests = |split| self.examples.get(split).iter().map(Example::digest);
+        let held_out = HashSet::<u64>::from_iter(digests(split));
+        let shared = HashSet::<u64>::from_iter(digests(Split::Train).filter(|digest| held_out.contains(digest)));
+        digests(split).filter(|digest| shared.contains(digest)).count()
+    }
+
     /// Each training example's class, if each has just one.
     pub fn training_classes(&self) -> Option<Vec<u32>> {
         let only_target = |example: &Example| match example.targets[..] {
@@ -35,6 +47,7 @@ impl Dataset {
     }
 }
 
+/// What the model reads, with what it should predict.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Example {
     pub content: Content,
@@ -51,11 +64,22 @@ pub struct Question {
     pub answers: Vec<String>,
 }
 
+/// What the model reads of an example.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Content {
     /// One sequence, or several that see of each other only what they borrow.
     Text(Vec<Sequence>),
     Image(#[serde(with = "serde_bytes")] Vec<u8>),
+    Numbers(Vec<f32>),
+}
+
+impl From<Values> for Content {
+    fn from(values: Values) -> Self {
+        match values {
+            Values::Bytes(bytes) => Self::Image(bytes),
+            Values::Numbers(numbers) => Self::Numbers(numbers),
+        }
+    }
 }
 
 impl Example {
@@ -64,17 +88,23 @@ impl Example {
     }
 
     pub fn sequences(&self) -> &[Sequence] {
-        match &self.content {
-            Content::Text(sequences) => sequences,
-            Content::Image(_) => &[],
-        }
+        if let Content::Text(sequences) = &self.content { sequences } else { &[] }
     }
 
     pub fn pixels(&self) -> &[u8] {
-        match &self.content {
-            Content::Text(_) => &[],
-            Content::Image(pixels) => pixels,
-        }
+        if let Content::Image(pixels) = &self.content { pixels } else { &[] }
+    }
+
+    pub fn numbers(&self) -> &[f32] {
+        if let Content::Numbers(numbers) = &self.content { numbers } else { &[] }
+    }
+
+    /// Of what the model reads.
+    fn digest(&self) -> u64 {
+        let tokens = self.sequences().iter().map(|sequence| bytemuck::cast_slice(&sequence.tokens));
+        tokens
+            .chain([self.pixels(), bytemuck::cast_slice(self.numbers())])
+            .fold(0, |seed, bytes| xxh3_64_with_seed(bytes, seed))
     }
 
     /// About how much memory it takes.
@@ -85,6 +115,7 @@ impl Example {
         size_of::<Self>()
             + size_of_val(&self.targets[..])
             + self.pixels().len()
+            + size_of_val(self.numbers())
             + self.sequences().iter().map(of_sequence).sum::<usize>()
     }
 

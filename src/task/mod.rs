@@ -17,7 +17,7 @@ use tch::{Reduction, Tensor};
 pub use self::batch::{Batch, Collator, Pick};
 pub use self::evaluation::Evaluator;
 pub use self::example::{Content, Dataset, Example, Question};
-pub use self::kinds::registry;
+pub use self::kinds::{Classification, LanguageModel, Tagging, registry};
 pub use self::learner::{Learner, Outcome, Verdict};
 pub use self::metrics::{Metrics, Tally};
 pub use self::reference::Reference;
@@ -33,6 +33,7 @@ pub trait Trainer {
     /// to `data`.
     fn prepare(&self, data: &mut DataSettings, model: &Start, seed: Seed) -> Result<Dataset>;
 
+    /// What the model is to score.
     fn head(&self, dataset: &Dataset) -> Head;
 
     /// The loss of each position, from its scores `[positions, outputs]` and its target.

@@ -44,11 +44,16 @@ pub fn text_experiment(task: &str, model: &str, fields: Value) -> Value {
     })
 }
 
-pub struct Scratch(TempDir);
+pub struct Scratch(TempDir, PathBuf);
 
 impl Scratch {
     pub fn new() -> Self {
-        Self(TempDir::new().unwrap())
+        Self(TempDir::new().unwrap(), BINARY.into())
+    }
+
+    /// With a program of `examples/` in place of the binary. A plain `cargo test` builds those.
+    pub fn with_example(name: &str) -> Self {
+        Self(TempDir::new().unwrap(), Path::new(BINARY).with_file_name("examples").join(name))
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -84,9 +89,9 @@ impl Scratch {
 
     /// The binary with these arguments. With one rank there is no launcher.
     pub fn command(&self, ranks: usize, arguments: &[&str]) -> Command {
-        let mut command = Command::new(if ranks > 1 { "mpirun" } else { BINARY });
+        let mut command = Command::new(if ranks > 1 { Path::new("mpirun") } else { &self.1 });
         if ranks > 1 {
-            command.args(["-n", &ranks.to_string(), BINARY]);
+            command.args(["-n", &ranks.to_string()]).arg(&self.1);
         }
         command.args(arguments).envs(ENVIRONMENT).current_dir(self.0.path()).stdin(Stdio::null());
         command

@@ -8,6 +8,8 @@ use serde_json::Value;
 
 use crate::data::{Row, Table};
 
+/// No text holds this.
+const SKIPPED: &str = "\0";
 const HEADER_WORDS: [&str; 4] = ["word", "words", "token", "tokens"];
 const HEADER_TAGS: [&str; 7] = ["tag", "tags", "label", "labels", "ner", "ner_tags", "pos"];
 
@@ -25,7 +27,7 @@ pub fn parse(text: &str, columns: Option<Vec<String>>) -> Result<Table> {
         let fields = fields_of(content);
         if fields.is_empty() || fields[0] == "-DOCSTART-" {
             open = false;
-        } else if sentences.is_empty() && is_header(&fields) {
+        } else if content == SKIPPED || sentences.is_empty() && is_header(&fields) {
             continue;
         } else if open || !is_comment(content, &fields, width) {
             let expected = *width.get_or_insert(fields.len().max(2));
@@ -53,13 +55,21 @@ pub fn parse(text: &str, columns: Option<Vec<String>>) -> Result<Table> {
         _ => column.to_string(),
     };
     let row = |(line, words): (usize, Vec<Vec<&str>>)| {
-        let list = |column: usize| Some(words.iter().map(|fields| fields[column]).collect::<Value>());
+        let list = |column: usize| words.iter().map(|fields| fields[column]).collect::<Value>().into();
         Row { line: line.into(), cells: (0..width).map(list).collect() }
     };
-    Ok(Table {
-        columns: columns.unwrap_or_else(|| (1..=width).map(name).collect()),
-        rows: sentences.into_iter().map(row).collect(),
-    })
+    Ok(Table::new(columns.unwrap_or_else(|| (1..=width).map(name).collect()), sentences.into_iter().map(row).collect()))
+}
+
+/// CoNLL-U. Its comments, its ranges of words such as `1-2` and its empty nodes such as `8.1` are no words.
+pub fn parse_universal(text: &str) -> Result<Table> {
+    const COLUMNS: [&str; 10] = ["id", "tokens", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"];
+    let is_word = |line: &str| {
+        !line.starts_with('#') && !line.split(['\t', ' ']).next().is_some_and(|id| id.contains(['-', '.']))
+    };
+    // The others stay as comments, so that lines keep their numbers.
+    let words = Vec::from_iter(text.lines().map(|line| if is_word(line) { line } else { SKIPPED })).join("\n");
+    parse(&words, Some(COLUMNS.map(String::from).into()))
 }
 
 /// Where there are tabs, a word may hold spaces.

@@ -38,15 +38,19 @@ pub fn parse(text: &str, usual_delimiter: u8, columns: Option<Vec<String>>, rema
                 .by_ref()
                 .take(titles)
                 .for_each(|(line, _)| remarks.add("lines skipped above the header", Line::from(line)));
-            records.next().context("it is empty")?.1.iter().map(|name| name.trim().to_owned()).collect()
+            match records.as_slice().first().filter(|(_, first)| is_numeric_row(first)) {
+                Some((_, first)) => (1..=first.len()).map(|number| number.to_string()).collect(),
+                None => records.next().context("it is empty")?.1.iter().map(|name| name.trim().to_owned()).collect(),
+            }
         }
     };
     let named = columns.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
     // Files that were joined end to end repeat their header, as does one whose columns the user named too.
+    let has_names = columns.iter().any(|name| name.parse::<f64>().is_err());
     let is_header =
         |record: &StringRecord| record.iter().zip(&columns).all(|(cell, name)| cell.trim().eq_ignore_ascii_case(name));
     let (headers, records): (Vec<_>, Vec<_>) =
-        records.partition(|(_, record)| record.len() >= named && is_header(record));
+        records.partition(|(_, record)| has_names && record.len() >= named && is_header(record));
     headers
         .iter()
         .for_each(|(line, _)| remarks.add("rows skipped for repeating the columns' names", Line::from(*line)));
@@ -57,9 +61,10 @@ pub fn parse(text: &str, usual_delimiter: u8, columns: Option<Vec<String>>, rema
                 "line {line}: expected {named} fields, found {found}; put quotes around text that holds {delimiter:?} or a line break"
             );
         }
-        Ok(Row { line: line.into(), cells: record.iter().take(named).map(|cell| Some(cell.into())).collect() })
+        Ok(Row { line: line.into(), cells: record.iter().take(named).map(Into::into).collect() })
     };
-    Ok(Table { rows: records.into_iter().map(row).collect::<Result<_>>()?, columns })
+    let rows = records.into_iter().map(row).collect::<Result<_>>()?;
+    Ok(Table::new(columns, rows))
 }
 
 fn reader(text: &str, delimiter: u8, quoting: bool) -> csv::Reader<&[u8]> {
@@ -69,6 +74,13 @@ fn reader(text: &str, delimiter: u8, quoting: bool) -> csv::Reader<&[u8]> {
         .has_headers(false)
         .flexible(true)
         .from_reader(text.as_bytes())
+}
+
+/// Whether it is numbers, but for a label at most. Whole numbers that rise are names, such as pandas' own or years.
+fn is_numeric_row(record: &StringRecord) -> bool {
+    let numbers = Vec::from_iter(record.iter().filter_map(|cell| cell.trim().replace(',', ".").parse::<f64>().ok()));
+    let are_names = numbers.iter().all(|number| number.fract() == 0.0) && numbers.is_sorted_by(|a, b| a < b);
+    record.len() > 2 && numbers.len() + 1 >= filled(record) && !are_names
 }
 
 fn filled(record: &StringRecord) -> usize {
@@ -132,8 +144,7 @@ mod tests {
     /// The header, then each row after its line number.
     fn read(text: &str, delimiter: u8) -> Result<Vec<String>> {
         let table = parse(text, delimiter, None, &mut Remarks::default())?;
-        let cells =
-            |row: &Row| row.cells.iter().flatten().map(|cell| cell.as_str().unwrap()).collect::<Vec<_>>().join("|");
+        let cells = |row: &Row| row.cells.iter().map(|cell| cell.as_str().unwrap()).collect::<Vec<_>>().join("|");
         let rows = table.rows.iter().map(|row| format!("{} {}", row.line.number, cells(row)));
         Ok([table.columns.join("|")].into_iter().chain(rows).collect())
     }

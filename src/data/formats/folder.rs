@@ -1,73 +1,80 @@
-//! A folder of files that are read as one table. Each row remembers its file, which may be its client.
+//! Many files as one table. Each row remembers its file, which may be its client.
 
-use std::path::{Path, PathBuf};
+use anyhow::{Context, Result};
+use rayon::prelude::*;
 
-use anyhow::{Context, Result, ensure};
+use super::layout::{Entry, Kind, Layout};
+use super::{ENCODING_REMEDY, Format, encoding_of, images, read_file};
+use crate::data::splits::SPLIT;
+use crate::data::{Cell, DataSettings, Line, Remarks, Row, Table};
+use crate::settings::decode_leniently;
 
-use super::Format;
-use crate::data::{DataSettings, Remarks, Table};
-
-/// Shepherd keeps its clients' files beside `global_training.json`, which repeats them, and its test file.
-const SHEPHERDS_CLIENT: &str = "local_training_";
-
-pub fn read(
-    files: &[PathBuf],
-    remarks: &mut Remarks,
-    read: impl Fn(&Path, &mut Remarks) -> Result<Table>,
-) -> Result<Table> {
-    let mut whole = Table::default();
-    for path in files {
-        // Every row points to the name, and the data is read once in a process.
-        let name: &'static str = name_of(path).leak();
-        remarks.file = Some(name);
-        let mut table = read(path, remarks).context(name)?;
-        table.rows.iter_mut().for_each(|row| row.line.file = Some(name));
-        whole.append(table).context(name)?;
+pub fn read(layout: &Layout, settings: &DataSettings, usual: Option<Format>, remarks: &mut Remarks) -> Result<Table> {
+    // Every row points to its file's name, and the data is read once in a process.
+    let names =
+        Vec::from_iter(layout.entries.iter().map(|entry| &*entry.file.name.to_string_lossy().into_owned().leak()));
+    let (mut whole, mut splits) = (Table::default(), Vec::new());
+    let classed = |column: &str, cells: Vec<Cell>| {
+        let row = |((cell, entry), &name): ((Cell, &Entry), _)| Row {
+            line: Line { file: Some(name), ..1.into() },
+            cells: vec![cell, entry.folders[0].as_str().into()],
+        };
+        (
+            Table::new([column, "label"], cells.into_iter().zip(&layout.entries).zip(&names).map(row).collect()),
+            layout.entries.iter().map(|entry| entry.split).collect(),
+        )
+    };
+    match layout.kind {
+        Kind::Images => (whole, splits) = classed("image", images::decode_files(&layout.entries, settings.image_size)?),
+        Kind::Documents if usual != Some(Format::Conll) => {
+            (whole, splits) = classed("text", documents(&layout.entries, &names, settings, remarks)?)
+        }
+        _ => {
+            for (Entry { file, split, .. }, &name) in layout.entries.iter().zip(&names) {
+                remarks.file = Some(name);
+                let mut table = read_file(file, settings, usual, remarks).context(name)?;
+                table.rows.iter_mut().for_each(|row| row.line.file = Some(name));
+                splits.extend(table.rows.iter().map(|_| *split));
+                whole.append(table).context(name)?;
+            }
+            remarks.file = None;
+        }
     }
-    remarks.file = None;
+    if splits.iter().any(Option::is_some) {
+        // The files' names say more than a column in them does.
+        whole
+            .columns
+            .iter_mut()
+            .filter(|name| name.eq_ignore_ascii_case(SPLIT))
+            .for_each(|name| name.push_str(" in the file"));
+        let mut splits = splits.into_iter().flatten();
+        whole.add_column(SPLIT, |_| splits.next().map_or(Cell::Absent, |split| split.name().into()));
+    }
+    whole.about.has_clients |= layout.has_clients;
     Ok(whole)
 }
 
-/// The folder's data files, in the order of their names, in which 2 comes before 10.
-pub fn list(folder: &Path, settings: &DataSettings, remarks: &mut Remarks) -> Result<Vec<PathBuf>> {
-    let mut files = entries(folder)?;
-    files.sort_by(|a, b| natord::compare(&name_of(a), &name_of(b)));
-    let mut prefer = |is_wanted: &dyn Fn(&Path) -> bool, others: &str| {
-        if files.iter().any(|file| is_wanted(file)) {
-            files
-                .extract_if(.., |file| !is_wanted(file))
-                .for_each(|file| remarks.add(format!("{others} ({})", name_of(&file)), None));
-        }
-    };
-    prefer(&|file| file.is_file(), "folders left out");
-    prefer(&|file| !name_of(file).to_lowercase().starts_with("readme"), "files left out for being no data");
-    prefer(&|file| name_of(file).starts_with(SHEPHERDS_CLIENT), "files left out for being no client's");
-    prefer(
-        &|file| settings.format.is_some() || Format::named_by(file).is_some(),
-        "files left out for being of no known format",
+/// Texts that were gathered from many writers have many encodings, so a stray byte is counted and refuses nothing.
+fn documents(
+    entries: &[Entry],
+    names: &[&'static str],
+    settings: &DataSettings,
+    remarks: &mut Remarks,
+) -> Result<Vec<Cell>> {
+    let encoding = encoding_of(settings)?;
+    let decoded = Vec::from_par_iter(
+        entries.par_iter().map(|entry| anyhow::Ok(decode_leniently(&entry.file.bytes()?, encoding))),
     );
-    ensure!(!files.is_empty(), "the folder is empty");
-    for held_out in [&settings.test, &settings.validation].into_iter().flatten().filter(|_| folder == settings.train) {
-        if let Some(path) = held_out.file().filter(|path| files.iter().any(|file| file == path)) {
-            anyhow::bail!("it holds {}, which would then be trained on and scored; move that file out", name_of(path));
+    let check = |(decoded, &name): (Result<(String, Option<usize>)>, _)| {
+        let (text, fault) = decoded.context(name)?;
+        if let Some(line) = fault {
+            let what = format!(
+                "files with bytes that are not {} text, which are read as \u{fffd} ({ENCODING_REMEDY})",
+                encoding.name()
+            );
+            remarks.add(what, Line { file: Some(name), ..line.into() });
         }
-    }
-    Ok(files)
-}
-
-/// Sorted, and without hidden entries and the folder that macOS adds to archives.
-pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut paths = Vec::new();
-    for entry in folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))? {
-        let entry = entry?;
-        if !entry.file_name().as_encoded_bytes().starts_with(b".") && entry.file_name() != "__MACOSX" {
-            paths.push(entry.path());
-        }
-    }
-    paths.sort();
-    Ok(paths)
-}
-
-fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+        Ok(text.into())
+    };
+    decoded.into_iter().zip(names).map(check).collect()
 }

@@ -1,35 +1,36 @@
 //! IDX, the format of MNIST. The labels' file lies beside the images', under the usual name.
 
-use std::path::{Path, PathBuf};
-
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Images, read_bytes};
+use crate::data::files::File;
+use crate::data::{Cell, Table};
 
-pub fn read(path: &Path) -> Result<Images> {
-    let bytes = read_bytes(path)?;
+pub fn read(file: &File) -> Result<Table> {
+    let bytes = file.bytes()?;
     let (sizes, pixels) = parse(&bytes)?;
     let [count, height @ (1..), width @ (1..)] = sizes[..] else {
         bail!("it holds no images; name the images' file, and the labels' is found beside it")
     };
-    let labels_path = labels_beside(path)?;
+    let labels_file = labels_beside(file)?;
     let read_labels = || {
-        let bytes = read_bytes(&labels_path)?;
+        let bytes = labels_file.bytes()?;
         let (sizes, labels) = parse(&bytes)?;
         ensure!(sizes == [count], "expected one label for each of {count} images, found {}", labels.len());
-        Ok(labels.iter().map(u8::to_string).collect())
+        Ok(labels.to_vec())
     };
-    Ok(Images {
-        shape: [1, height, width],
-        labels: read_labels().with_context(|| format!("its labels, {}", labels_path.display()))?,
-        pixels: pixels.chunks(height * width).map(<[u8]>::to_vec).collect(),
-    })
+    let labels = read_labels().with_context(|| format!("its labels, {}", labels_file.own_name()))?;
+    let row =
+        |(image, label): (&[u8], u8)| vec![Cell::pixels([1, height, width], image.to_vec()), label.to_string().into()];
+    Ok(Table::numbered(["image", "label"], pixels.chunks(height * width).zip(labels).map(row)))
 }
 
-pub fn labels_beside(images: &Path) -> Result<PathBuf> {
-    let name = images.file_name().unwrap_or_default().to_string_lossy();
-    ensure!(name.contains("images"), "its name needs the word `images`, so that the `labels` file can be found");
-    Ok(images.with_file_name(name.replace("images", "labels").replace("idx3", "idx1")))
+pub fn labels_beside(images: &File) -> Result<File> {
+    ensure!(
+        images.own_name().contains("images"),
+        "its name needs the word `images`, so that the `labels` file can be found"
+    );
+    let name = images.own_name().replace("images", "labels").replace("idx3", "idx1");
+    images.beside(&name).with_context(|| format!("its labels, {name}, are not beside it"))
 }
 
 /// The sizes of the dimensions, and the values.

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::value::RawValue;
-use serde_json::{Deserializer, Value};
+use serde_json::{Deserializer, Map, Value};
 
 use super::{Lines, nested};
-use crate::data::{Row, Table};
+use crate::data::files::Budget;
+use crate::data::{Cell, Line, Row, Table};
 
 /// An object whose keys differ in every row would otherwise make each row as long as the file.
 const MOST_COLUMNS_FOR_INNER: usize = 64;
@@ -18,7 +19,7 @@ pub fn parse(text: &str) -> Result<Table> {
         false => Deserializer::from_str(text).into_iter().collect(),
     };
     let records = records.map_err(|error| anyhow!("it is not valid JSON: {error}; mend or remove that row"))?;
-    let (mut table, mut numbers, mut lines) = (Table::default(), HashMap::new(), Lines::of(text));
+    let (mut columns, mut lines) = (Columns::new(text.len()), Lines::of(text));
     for record in records {
         let line = lines.at(record.get().as_ptr().addr() - text.as_ptr().addr());
         let object = match serde_json::from_str(record.get()) {
@@ -26,32 +27,52 @@ pub fn parse(text: &str) -> Result<Table> {
             Ok(_) => bail!("line {line}: each row must be an object, such as {{\"text\": ..., \"label\": ...}}"),
             Err(error) => bail!("line {line}: the row is not valid JSON ({error} of the row); mend or remove it"),
         };
-        for object in nested::rows_of(object).with_context(|| format!("line {line}"))? {
-            let mut cells = Vec::new();
-            // An object's own entries are columns too, such as `answers.text`.
-            let inner = |(key, value): (&String, &Value)| {
-                let entries = value.as_object().into_iter().flatten().filter(|(_, value)| !value.is_object());
-                Vec::from_iter(entries.map(|(inner, value)| (format!("{key}.{inner}"), value.clone())))
-            };
-            let mut inner: Vec<(String, Value)> = object.iter().flat_map(inner).collect();
-            inner.retain(|(key, _)| table.columns.len() < MOST_COLUMNS_FOR_INNER || numbers.contains_key(key));
-            for (key, value) in inner.into_iter().chain(object) {
-                let column = *numbers.entry(key).or_insert_with_key(|key: &String| {
-                    table.columns.push(key.clone());
-                    table.columns.len() - 1
-                });
-                cells.resize(cells.len().max(column + 1), None);
-                cells[column] = Some(value);
-            }
-            table.rows.push(Row { line: line.into(), cells });
-        }
+        let rows = nested::rows_of(object).with_context(|| format!("line {line}"))?;
+        rows.into_iter().try_for_each(|object| columns.add(line.into(), object))?;
     }
-    if table.rows.is_empty() {
-        bail!("it has no rows");
-    }
-    Ok(table)
+    ensure!(!columns.table.rows.is_empty(), "it has no rows");
+    Ok(columns.table)
 }
 
+/// Makes a table of objects.
+pub struct Columns {
+    pub table: Table,
+    numbers: HashMap<String, usize>,
+    budget: Budget,
+}
+
+impl Columns {
+    /// For a file of this many bytes.
+    pub fn new(bytes: usize) -> Self {
+        Self { table: Table::default(), numbers: HashMap::new(), budget: Budget::new(bytes) }
+    }
+
+    pub fn add(&mut self, line: Line, object: Map<String, Value>) -> Result<()> {
+        let Self { table, numbers, budget } = self;
+        // An object's own entries are columns too, such as `answers.text`.
+        let inner = |(key, value): (&String, &Value)| {
+            let entries = value.as_object().into_iter().flatten().filter(|(_, value)| !value.is_object());
+            Vec::from_iter(entries.map(|(inner, value)| (format!("{key}.{inner}"), value.clone())))
+        };
+        let mut inner: Vec<(String, Value)> = object.iter().flat_map(inner).collect();
+        inner.retain(|(key, _)| table.columns.len() < MOST_COLUMNS_FOR_INNER || numbers.contains_key(key));
+        let mut cells = Vec::with_capacity(inner.len() + object.len());
+        for (key, value) in inner.into_iter().chain(object) {
+            let column = *numbers.entry(key).or_insert_with_key(|key: &String| {
+                table.columns.push(key.clone());
+                table.columns.len() - 1
+            });
+            cells.resize(cells.len().max(column + 1), Cell::Absent);
+            cells[column] = value.into();
+        }
+        budget
+            .spend(size_of_val(&cells[..]))
+            .ok()
+            .with_context(|| format!("{line}: its rows have too many different keys; give all the same"))?;
+        table.rows.push(Row { line, cells });
+        Ok(())
+    }
+}
 #[cfg(test)]
 mod tests {
     use super::*;

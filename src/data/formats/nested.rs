@@ -1,4 +1,4 @@
-//! Published JSON layouts in which one object holds many rows: SQuAD's, DROP's and MultiRC's.
+//! Published JSON layouts in which one object holds many rows: SQuAD's, DROP's, MultiRC's and ReCoRD's.
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
@@ -14,6 +14,8 @@ pub fn rows_of(object: Object) -> Result<Vec<Object>> {
         drop(&object)?
     } else if field("passage")["questions"].is_array() {
         multirc(field("passage"))?
+    } else if field("passage")["text"].is_string() && field("qas").is_array() {
+        record(&field("passage")["text"], field("qas"))
     } else {
         return Ok(vec![object]);
     };
@@ -75,6 +77,14 @@ fn multirc(passage: &Value) -> Result<Vec<Value>> {
         }));
     }
     Ok(rows)
+}
+
+fn record(passage: &Value, queries: &Value) -> Vec<Value> {
+    let row = |query: &Value| {
+        let answers = Vec::from_iter(query["answers"].as_array().into_iter().flatten().map(|answer| &answer["text"]));
+        json!({"passage": passage, "question": query["query"], "answers": answers})
+    };
+    queries.as_array().into_iter().flatten().map(row).collect()
 }
 
 fn list<'a>(object: &'a Value, key: &str) -> Result<&'a Vec<Value>> {

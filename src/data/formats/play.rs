@@ -26,11 +26,10 @@ pub fn parse(text: &str) -> Result<Table> {
     }
     let row = |(line, speaker, lines): (usize, &str, Vec<&str>)| Row {
         line: line.into(),
-        cells: vec![Some(speaker.into()), Some(lines.join("\n").into())],
+        cells: vec![speaker.into(), lines.join("\n").into()],
     };
-    Ok(Table { columns: vec!["speaker".into(), "text".into()], rows: speeches.into_iter().map(row).collect() })
+    Ok(Table::new(["speaker", "text"], speeches.into_iter().map(row).collect()))
 }
-
 #[cfg(test)]
 mod tests {
     #[test]

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 
 use super::Holdings;
+use crate::data::table::CLIENT;
 use crate::data::{Label, Name, Provenance, Row, Table};
 
 pub struct Groups {
@@ -31,10 +32,10 @@ impl Groups {
 
     pub fn natural(column: Option<&Name>, data: &Provenance) -> Result<Self> {
         let file = |row: &Row| row.line.file.map(String::from);
-        let files =
-            || data.origins.iter().map(|origin| file(&data.table.as_ref()?.rows[origin.row])).collect::<Option<_>>();
+        let files = || data.origins.iter().map(|origin| file(&data.table.rows[origin.row])).collect::<Option<_>>();
         match column {
             Some(column) => Self::by_column(column, data),
+            None if data.table.about.has_clients && data.table.has(CLIENT) => Self::by_column(&CLIENT.into(), data),
             None => files()
                 .map(Self::named)
                 .context("natural needs a `column`, or a folder with a file for each client in `data.train`"),
@@ -42,7 +43,7 @@ impl Groups {
     }
 
     fn by_column(Name(name): &Name, data: &Provenance) -> Result<Self> {
-        let table = data.table.as_ref().context("`column`: images have no columns")?;
+        let table = &data.table;
         let column = table.column(name).context("`column`")?;
         let rows = data.origins.iter().map(|origin| &table.rows[origin.row]);
         let values = |row: &Row| values(table, row, column).with_context(|| format!("`column`: {}", row.line));

@@ -12,7 +12,7 @@ use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 
 use self::groups::Groups;
-use super::settings::Name;
+use super::settings::{DataSettings, Name};
 use super::splits::Provenance;
 use crate::compute::{Purpose, Seed};
 use crate::settings::Positive;
@@ -70,14 +70,11 @@ pub enum Partition {
         column: Option<Name>,
     },
     /// A client for each value of the column or, without one, for each file of a folder.
-    Natural {
-        column: Option<Name>,
-        clients: Option<NonZeroUsize>,
-    },
-    Saved {
-        file: PathBuf,
-        clients: Option<NonZeroUsize>,
-    },
+    Natural { column: Option<Name>, clients: Option<NonZeroUsize> },
+    /// One of those in FedNLP's file of partitions, which also decides the test examples.
+    Fednlp { file: PathBuf, method: String, clients: Option<NonZeroUsize> },
+    /// As a run's `partition.json` has it.
+    Saved { file: PathBuf, clients: Option<NonZeroUsize> },
 }
 
 fn usual_clients() -> NonZeroUsize {
@@ -92,12 +89,6 @@ fn usual_alpha() -> Positive {
     Positive(0.5)
 }
 
-impl Default for Partition {
-    fn default() -> Self {
-        Self::Iid { clients: usual_clients() }
-    }
-}
-
 /// Who holds what. No example is held twice, and every client holds at least one.
 pub struct Holdings {
     /// Each client's example numbers.
@@ -106,6 +97,28 @@ pub struct Holdings {
 }
 
 impl Partition {
+    /// The data's own clients, if it has them.
+    pub fn usual_for(data: &Provenance) -> Self {
+        if data.table.about.has_clients {
+            Self::Natural { column: None, clients: None }
+        } else {
+            Self::Iid { clients: usual_clients() }
+        }
+    }
+
+    pub fn file(&mut self) -> Option<&mut PathBuf> {
+        if let Self::Saved { file, .. } | Self::Fednlp { file, .. } = self { Some(file) } else { None }
+    }
+
+    /// Tells the data's settings what the partition decides of them.
+    pub fn inform(&self, data: &mut DataSettings) {
+        match self {
+            Self::Natural { column, .. } => data.partition_column.clone_from(column),
+            Self::Fednlp { file, method, .. } => data.fednlp_partition = Some((file.clone(), method.clone())),
+            _ => {}
+        }
+    }
+
     /// `classes` has one class for each example, where the task has such a thing.
     pub fn deal(&self, data: &Provenance, classes: Option<&[u32]>, seed: Seed) -> Result<Holdings> {
         self.deal_unnamed(data, classes, seed).context("`partition`")
@@ -150,6 +163,10 @@ impl Partition {
             Self::Natural { column, clients } => {
                 return Groups::natural(column.as_ref(), data)?.holdings().numbering(*clients);
             }
+            Self::Fednlp { clients, .. } => {
+                ensure!(data.table.about.has_clients, "fednlp is for FedNLP's HDF5 data files");
+                return Groups::natural(None, data)?.holdings().numbering(*clients);
+            }
             Self::Saved { file, clients } => return Holdings::read(file, data)?.numbering(*clients),
         };
         skew::feed_the_empty(&mut examples);
@@ -181,7 +198,7 @@ mod tests {
 
     fn deal(partition: Value, classes: &[u32], seed: u64) -> Result<Vec<Vec<u32>>> {
         let origins = (0..classes.len()).map(|row| Origin { row, part: None }).collect();
-        let data = Provenance { rows: classes.len(), table: None, origins };
+        let data = Provenance { rows: classes.len(), table: Default::default(), origins };
         Ok(serde_json::from_value::<Partition>(partition)?.deal(&data, Some(classes), Seed(seed))?.examples)
     }
 

@@ -125,7 +125,7 @@ mod tests {
     /// Row 1 is held out, and row 2 gave two examples.
     fn data() -> Provenance {
         let origins = [(0, None), (2, Some(0)), (2, Some(1)), (3, None)].map(|(row, part)| Origin { row, part });
-        Provenance { rows: 4, table: None, origins: origins.into() }
+        Provenance { rows: 4, table: Default::default(), origins: origins.into() }
     }
 
     #[test]

@@ -88,7 +88,7 @@ impl Algorithm for DeComFl {
                 tallies[member] = [&tallies[member], &tally].into_iter().sum();
             }
         }
-        Ok(Trained { changes: Changes::whole(Tensor::from_slice2(&slopes)), tallies })
+        Ok(Trained { changes: Changes::whole(Tensor::from_slice2(&slopes)), tallies, statistics: None })
     }
 
     fn replay(&self) -> Option<&dyn Replay> {

@@ -36,12 +36,18 @@ pub trait Algorithm {
         &[]
     }
 
+    /// The one of those buffers that is a client's own model, if any. It is scored on the client's validation data.
+    fn personal(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Present if an uplink is a few scalars, and not a change of the values.
     fn replay(&self) -> Option<&dyn Replay> {
         None
     }
 
     /// Present if the model is cut among the ranks, which then have a round of their own.
+    #[doc(hidden)]
     fn split(&self) -> Option<&SplitLearning> {
         None
     }
@@ -49,11 +55,12 @@ pub trait Algorithm {
     /// Sets its own defaults for the clients. `tunes_all` says whether a whole pretrained model trains.
     fn fill_in(&self, _client: &mut ClientSettings, _tunes_all: bool) {}
 
+    /// Who trains.
     fn roster(&self) -> Roster {
         Roster::Cohort
     }
 
-    /// Unless the experiment says otherwise.
+    /// A client's weight in the mean, unless the experiment says otherwise.
     fn weighting(&self, _descent: &Descent) -> Weighting {
         Weighting::Examples
     }

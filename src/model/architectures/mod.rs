@@ -7,6 +7,7 @@ mod gpt2;
 mod llama;
 mod opt;
 pub mod pangu;
+pub mod scripted;
 mod small;
 
 use anyhow::{Context, Result, ensure};
@@ -31,6 +32,7 @@ pub const PRETRAINED: &[Architecture] = &[
     llama::QWEN2,
     opt::OPT,
     pangu::PANGU,
+    scripted::TORCHSCRIPT,
 ];
 
 /// Models that start from random weights.

@@ -10,7 +10,7 @@ use tch::Tensor;
 use super::{Trained, spare_gpu_memory};
 use crate::cluster::Seat;
 use crate::compute::{Frozen, Plain};
-use crate::data::{DataSettings, Split};
+use crate::data::{DataSettings, NO_SPLIT, Split};
 use crate::model::{Model, ModelSettings};
 use crate::run::identity::{data_contents, model_contents};
 use crate::run::{Registries, durable};
@@ -42,10 +42,16 @@ impl Trained {
             .as_ref()
             .with_context(|| format!("{} is not a run's folder, and so names no task", self.settings.name))?;
         let (own, seed) = (self.data_for(file), self.experiment.seed);
-        ensure!(file.is_some() || own.test.is_some(), "the run has no test data; name a file to score");
         let (mut data, split) = match file {
             Some(file) => (
-                DataSettings { train: file.to_owned(), test: None, validation: None, limit: None, ..own },
+                DataSettings {
+                    train: file.to_owned(),
+                    test: None,
+                    validation: None,
+                    split: Some(NO_SPLIT.into()),
+                    limit: None,
+                    ..own
+                },
                 Split::Train,
             ),
             None => (own, Split::Test),
@@ -66,6 +72,7 @@ impl Trained {
         let trainer = registries.tasks.build(&mut self.experiment.task.clone()).context("`task`")?;
         let dataset = trainer.prepare(&mut data, &self.source.start(&self.settings)?, seed)?;
         let (examples, devices) = (dataset.examples.get(split), seat.devices());
+        ensure!(!examples.is_empty(), "the run has no test data; name a file to score");
         let origins =
             if file.is_some() { &dataset.examples.provenance.origins } else { &dataset.examples.test_origins };
         let mut picks =

@@ -1,13 +1,13 @@
 //! One class for each text, pair of texts or image.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::compute::Seed;
 use crate::data::{
-    self, Augmentation, Classes, DataSettings, Field, Label, Labeller, Name, Numbered, Remarks, Rows, Split, Splits,
-    Table, Texts,
+    self, Augmentation, Classes, DataSettings, Field, Inputs, Label, Labeller, Name, Numbered, Remarks, Split, Splits,
+    Table, Texts, Values,
 };
 use crate::model::{Head, ImageFormat, Sequence, Start};
 use crate::task::metrics::confusion;
@@ -22,8 +22,11 @@ const USUAL_PAIRS: [[&str; 2]; 5] = [
     ["passage", "question"],
 ];
 const USUAL_TEXTS: &[&str] = &["text", "sentence", "content", "review", "utterance"];
-pub const USUAL_LABELS: &[&str] = &["label", "labels", "category", "class", "intent", "sentiment", "target"];
+const NO_LABEL: &str = "rows left out for having no label";
+pub const USUAL_LABELS: &[&str] =
+    &["label", "labels", "category", "class", "intent", "sentiment", "target", "fine_label", "character"];
 
+/// One class for each text, pair of texts, image or row of numbers.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Classification {}
@@ -32,36 +35,37 @@ impl Trainer for Classification {
     fn prepare(&self, data: &mut DataSettings, model: &Start, seed: Seed) -> Result<Dataset> {
         match model.geometry() {
             Some(_) => data.allow_only(&["text", "label", "labels", "max_length"], "classification")?,
-            None => data.allow_only(&["labels", "augment"], "a built-in model of images")?,
+            None => {
+                data.allow_only(&["label", "labels", "augment", "shape", "ignore"], "a model of images or numbers")?
+            }
         }
         let mut labeller = Labeller::new(data.labels.as_deref(), model.classes.clone(), model.is_final);
         let encoder = model.geometry().map(|_| Encoder::new(data, model)).transpose()?;
-        let mut image_shape = model.images.as_ref().map(|format| format.shape);
-        let examples = Splits::load(data, None, seed, |rows, data, remarks| {
-            let (numbers, (contents, labels)): (Vec<usize>, (Vec<Content>, Vec<Label>)) = match (rows, &encoder) {
-                (Rows::Table(table), Some(encoder)) => {
-                    texts(table, data, encoder, &labeller, remarks)?.into_iter().unzip()
-                }
-                (Rows::Images(images), None) => {
-                    let (own, first) = (images.shape, *image_shape.get_or_insert(images.shape));
-                    ensure!(
-                        own == first,
-                        "its images are {own:?}, and the training images {first:?}; set `data.image_size`"
-                    );
-                    let labels = images.labels.iter().map(|label| Label::new(label, None));
-                    images.pixels.drain(..).map(Content::Image).zip(labels).enumerate().unzip()
-                }
-                (Rows::Table(_), None) => {
-                    bail!("it is a table, and this model reads images; name a pretrained model")
-                }
-                (Rows::Images(_), Some(_)) => bail!("it holds images, and the model reads text; use mlp or cnn"),
+        let saved = model.images.as_ref();
+        let mut inputs = Inputs {
+            shape: saved.map(|format| format.shape),
+            columns: saved.and_then(|format| format.columns.clone()),
+        };
+        let examples = Splits::load(data, None, seed, |table, data, remarks| {
+            // Where the labels' column is in doubt, the texts' is too, and is asked for first.
+            let fields = encoder.as_ref().map(|_| usual_texts(table, data)).transpose()?;
+            // Data that comes as images says where its labels are, so the run need not.
+            let mut unstated = data.label.clone();
+            let setting = if table.array_column().is_some() { &mut unstated } else { &mut data.label };
+            let label = table.infer("label", setting, || table.first_of(USUAL_LABELS))?.clone();
+            labeller.declare(table.classes_of(&label));
+            let rows = match encoder.as_ref().zip(fields) {
+                Some((encoder, fields)) => texts(table, &fields, &label, encoder, &labeller, remarks)?,
+                None => arrays(inputs.read(table, data, &label)?, table, &label, &labeller, remarks)?,
             };
+            let (numbers, (contents, labels)): (Vec<usize>, (Vec<Content>, Vec<Label>)) = rows.into_iter().unzip();
             let classes = labeller.number(&labels, remarks)?;
             let examples = contents.into_iter().zip(classes).map(|(content, class)| Example::new(content, vec![class]));
             Ok(numbers.into_iter().zip(examples).collect())
         })?;
+        let image_shape = inputs.shape;
         let images =
-            model.images.clone().or_else(|| image_shape.map(|shape| image_format(shape, examples.get(Split::Train))));
+            saved.cloned().or_else(|| Some(image_format(image_shape?, inputs.columns, examples.get(Split::Train))));
         // This is DeComFL's model for CIFAR, and its recipe.
         if model.built_in.as_deref() == Some("lenet") && image_shape == Some([3, 32, 32]) {
             data.augment.get_or_insert_with(|| vec![Augmentation::Crop, Augmentation::Flip]);
@@ -92,13 +96,7 @@ impl Trainer for Classification {
     }
 }
 
-fn texts(
-    table: &Table,
-    data: &mut DataSettings,
-    encoder: &Encoder,
-    labeller: &Labeller,
-    remarks: &mut Remarks,
-) -> Result<Vec<Numbered<(Content, Label)>>> {
+fn usual_texts(table: &Table, data: &mut DataSettings) -> Result<Texts> {
     let usual_pair = || {
         USUAL_PAIRS
             .iter()
@@ -106,14 +104,39 @@ fn texts(
             .map(|pair| pair.map(Name::from).to_vec())
     };
     let usual_text = || usual_pair().or_else(|| Some(vec![table.first_of(USUAL_TEXTS)?])).map(Texts);
-    let Texts(sources) = table.infer("text", &mut data.text, usual_text)?;
+    table.infer("text", &mut data.text, usual_text).cloned()
+}
+
+fn arrays(
+    values: Vec<Values>,
+    table: &Table,
+    label: &Name,
+    labeller: &Labeller,
+    remarks: &mut Remarks,
+) -> Result<Vec<Numbered<(Content, Label)>>> {
+    let (field, mut values) = (Field::new(table, "label", label)?, Vec::from_iter(values.into_iter().map(Some)));
+    let labels = convert(table, remarks, |row| {
+        let label = Label::new(&field.fill(row)?.text, row.line);
+        Ok(if labeller.is_missing(&label) { Converted::left_out(NO_LABEL) } else { Converted(Some(label), None) })
+    })?;
+    Ok(labels.into_iter().filter_map(|(row, label)| Some((row, (values[row].take()?.into(), label)))).collect())
+}
+
+fn texts(
+    table: &Table,
+    Texts(sources): &Texts,
+    label: &Name,
+    encoder: &Encoder,
+    labeller: &Labeller,
+    remarks: &mut Remarks,
+) -> Result<Vec<Numbered<(Content, Label)>>> {
     let fields: Vec<Field> = sources.iter().map(|source| Field::new(table, "text", source)).collect::<Result<_>>()?;
-    let label = Field::new(table, "label", table.infer("label", &mut data.label, || table.first_of(USUAL_LABELS))?)?;
+    let label = Field::new(table, "label", label)?;
     convert(table, remarks, |row| {
         let texts = fields.iter().map(|field| field.fill(row)).collect::<Result<Vec<_>>>()?;
-        let (label, mut tokens) = (Label::new(&label.fill(row)?.text, row.line), encoder.encode(&texts, true)?);
+        let (label, mut tokens) = (Label::new(&label.fill(row)?.text, row.line), encoder.encode_plain(&texts)?);
         if labeller.is_missing(&label) {
-            return Ok(Converted::left_out("rows left out for having no label"));
+            return Ok(Converted::left_out(NO_LABEL));
         }
         if texts.iter().all(data::Filled::is_blank) || tokens.length() == 0 {
             return Ok(Converted::left_out("rows left out for having no text"));
@@ -129,15 +152,31 @@ fn texts(
     })
 }
 
-fn image_format(shape @ [channels, height, width]: [usize; 3], examples: &[Example]) -> ImageFormat {
-    let moments = |channel: usize| {
-        let planes = examples.iter().map(|example| &example.pixels()[channel * height * width..][..height * width]);
-        let add = |(sum, squares): (u64, u64), &byte: &u8| (sum + u64::from(byte), squares + u64::from(byte).pow(2));
-        let (sum, squares) = planes.fold((0, 0), |sums, plane| plane.iter().fold(sums, add));
-        let count = (examples.len() * height * width) as f64;
-        let (mean, variance) = (sum as f64 / count, squares as f64 / count - (sum as f64 / count).powi(2));
-        (mean as f32, if variance > 1e-6 { variance.sqrt() as f32 } else { 1.0 })
+fn image_format(
+    shape @ [channels, height, width]: [usize; 3],
+    columns: Option<Vec<String>>,
+    examples: &[Example],
+) -> ImageFormat {
+    let (mut sums, area) = (vec![(0.0, 0.0); channels], height * width);
+    for example in examples {
+        for (plane, (sum, squares)) in example.pixels().chunks(area).zip(&mut sums) {
+            let own = plane
+                .iter()
+                .fold((0, 0), |(sum, squares), &byte| (sum + u64::from(byte), squares + u64::from(byte).pow(2)));
+            (*sum, *squares) = (*sum + own.0 as f64, *squares + own.1 as f64);
+        }
+        for (plane, (sum, squares)) in example.numbers().chunks(area).zip(&mut sums) {
+            plane
+                .iter()
+                .map(|&number| f64::from(number))
+                .for_each(|number| (*sum, *squares) = (*sum + number, *squares + number * number));
+        }
+    }
+    let count = (examples.len() * area) as f64;
+    let moments = |(sum, squares): (f64, f64)| {
+        let (mean, variance) = (sum / count, squares / count - (sum / count).powi(2));
+        (mean as f32, if variance > 1e-12 * mean * mean { variance.sqrt() as f32 } else { 1.0 })
     };
-    let (mean, deviation) = (0..channels).map(moments).unzip();
-    ImageFormat { shape, mean, deviation }
+    let (mean, deviation) = sums.into_iter().map(moments).unzip();
+    ImageFormat { shape, mean, deviation, columns }
 }

@@ -37,8 +37,7 @@ impl Trainer for Dpo {
         data.allow_only(&["prompt", "chosen", "rejected", "template", "context", "system", "max_length"], "dpo")?;
         model.require_transformer("dpo")?;
         let encoder = Encoder::for_decoder(data, model)?;
-        let examples =
-            Splits::load(data, None, seed, |rows, data, remarks| pairs(rows.table()?, data, &encoder, remarks))?;
+        let examples = Splits::load(data, None, seed, |rows, data, remarks| pairs(rows, data, &encoder, remarks))?;
         Ok(Dataset { examples, ..Dataset::default() })
     }
 

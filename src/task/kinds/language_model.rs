@@ -14,8 +14,9 @@ use crate::task::text::{CUT, Converted, Encoder, Prompter, UNKNOWN, convert, pre
 use crate::task::{Content, Dataset, Example, Metrics, Question, Tally, Trainer, Verdict};
 
 const LARGEST_ALPHABET: i64 = 100;
-const USUAL_TEXTS: &[&str] = &["text", "content", "sentence"];
+const USUAL_TEXTS: &[&str] = &["text", "content", "sentence", "snippets"];
 
+/// Predicting the next token: of plain text, or of replies.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct LanguageModel {
@@ -50,8 +51,7 @@ impl Trainer for LanguageModel {
         self.generation.iter().try_for_each(|_| model.require_transformer("`task.generation`"))?;
         let encoder = Encoder::for_decoder(data, model)?;
         let classes = Classes::of(data.labels.iter().flatten().map(|Name(name)| Label::new(name, None).name).collect());
-        let examples = Splits::load(data, Some(Format::Text), seed, |rows, data, remarks| {
-            let table = rows.table()?;
+        let examples = Splits::load(data, Some(Format::Text), seed, |table, data, remarks| {
             Prompter::find_messages(table, data);
             let has_responses = || Prompter::has_usual_prompt(table) && usual_response(table, data).is_some();
             let asks = [&data.prompt, &data.response, &data.messages, &data.system].iter().any(|key| key.is_some())

@@ -64,8 +64,7 @@ impl Trainer for PromptedClassification {
         let (encoder, names) =
             (Encoder::for_decoder(data, model)?, Vec::from_iter(label_words.keys().map(|name| Name(name.clone()))));
         let (mut labeller, mut words) = (Labeller::new(Some(&names), Vec::new(), false), Vec::new());
-        let examples = Splits::load(data, None, seed, |rows, data, remarks| {
-            let table = rows.table()?;
+        let examples = Splits::load(data, None, seed, |table, data, remarks| {
             let (prompt, label) = (
                 Field::new(table, "prompt", &prompt)?,
                 table.infer("label", &mut data.label, || table.first_of(USUAL_LABELS))?,

@@ -15,8 +15,9 @@ use crate::task::text::{Converted, Encoder, convert};
 use crate::task::{Content, Dataset, Example, Metrics, Tally, Trainer, Verdict};
 
 const USUAL_WORDS: &[&str] = &["tokens", "words", "text", "sentence"];
-const USUAL_TAGS: &[&str] = &["tags", "ner_tags", "labels", "label"];
+const USUAL_TAGS: &[&str] = &["tags", "ner_tags", "labels", "label", "upos"];
 
+/// One tag for each word.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tagging {}
@@ -29,19 +30,23 @@ const BOTH: usize = 2;
 impl Trainer for Tagging {
     fn prepare(&self, data: &mut DataSettings, model: &Start, seed: Seed) -> Result<Dataset> {
         data.allow_only(&["text", "label", "labels", "max_length"], "tagging")?;
-        model.require_transformer("tagging")?;
+        if model.pretrained.is_none() {
+            model.require_transformer("tagging")?;
+        }
         let encoder = Encoder::new(data, model)?;
         let mut labeller = Labeller::new(data.labels.as_deref(), model.classes.clone(), model.is_final);
-        let examples = Splits::load(data, Some(Format::Conll), seed, |rows, data, remarks| {
+        let examples = Splits::load(data, Some(Format::Conll), seed, |table, data, remarks| {
             let (rows, (contents, tags)): (Vec<_>, (Vec<_>, Vec<_>)) =
-                sentences(rows.table()?, data, &encoder, remarks)?.into_iter().unzip();
+                sentences(table, data, &encoder, remarks)?.into_iter().unzip();
             let lengths: Vec<usize> = tags.iter().map(Vec::len).collect();
             ensure!(
                 lengths.len() < 2 || lengths.iter().any(|&words| words > 1),
                 "each of its sentences has one word; give a row a whole sentence, or save it as CoNLL, with an empty line between sentences"
             );
             let tags = Vec::from_iter(tags.into_iter().flatten());
-            if data.labels.is_none() {
+            let declared = data.label.as_ref().and_then(|column| table.classes_of(column));
+            labeller.declare(declared);
+            if data.labels.is_none() && declared.is_none() {
                 refuse_stray_tag(&tags)?;
             }
             let mut numbers = labeller.number(&tags, remarks)?.into_iter();

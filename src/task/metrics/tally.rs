@@ -7,6 +7,7 @@ use crate::task::Verdict;
 /// Names without their split's prefix, and values.
 pub type Metrics = Vec<(&'static str, f64)>;
 
+/// Sums over examples, which merge across batches, clients and ranks.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
     pub examples: usize,
@@ -37,11 +38,13 @@ impl Tally {
         self.predicted += predictions.len();
     }
 
+    /// Adds to one of the task's own counts.
     pub fn add(&mut self, number: usize, amount: f64) {
         self.counts.resize(self.counts.len().max(number + 1), 0.0);
         self.counts[number] += amount;
     }
 
+    /// One of the task's own counts.
     pub fn get(&self, number: usize) -> f64 {
         self.counts.get(number).copied().unwrap_or(0.0)
     }

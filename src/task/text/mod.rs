@@ -21,6 +21,8 @@ use crate::model::{NO_DECODER, Start, Tokenizer};
 const USUAL_LENGTH: usize = 512;
 
 const USUAL_CHARACTERS: usize = 80;
+/// Of one example, or of a stretch of a document that cannot be cut.
+const MOST_TEXT_BYTES: usize = 4 << 20;
 const BLOCK_BYTES: usize = 1 << 16;
 
 pub const CUT: &str = "rows cut to `data.max_length`";
@@ -34,12 +36,14 @@ pub struct Encoder {
     pub restarts: bool,
     /// The layout that the model was tuned in.
     template: Option<String>,
+    /// The tokens of one text and of a pair, with one token in each text's place, if texts can be taken word by word.
+    frames: Option<[Tokens; 2]>,
 }
 
 impl Encoder {
     pub fn new(data: &mut DataSettings, model: &Start) -> Result<Self> {
         let geometry =
-            model.geometry().context("`model.name`: this model reads images; for text, name a pretrained model")?;
+            model.geometry().context("`model.name`: this model reads images; for text, name a pretrained model, or give a TorchScript module a `model.tokenizer`")?;
         let usual = if model.pretrained.is_some() { USUAL_LENGTH } else { USUAL_CHARACTERS };
         let max_length = data.max_length.map_or(usual.min(geometry.positions), usize::from);
         let positions = geometry.positions;
@@ -48,13 +52,21 @@ impl Encoder {
             "`data.max_length` is {max_length}, but the model reads at most {positions} tokens"
         );
         data.max_length = NonZeroUsize::new(max_length);
-        Ok(Self {
+        let mut encoder = Self {
+            frames: None,
             tokenizer: model.tokenizer()?,
             max_length,
             template: model.template.clone(),
             is_causal: geometry.causal,
             restarts: geometry.restarts,
-        })
+        };
+        if encoder.tokenizer.words.is_some() {
+            let mut frames =
+                [encoder.encode(&[Filled::of("a")], true)?, encoder.encode(&[Filled::of("a"), Filled::of("a")], true)?];
+            frames.iter_mut().for_each(|frame| frame.0.dedup_by(|a, b| a.field.is_some() && a.field == b.field));
+            encoder.frames = Some(frames).filter(|[_, pair]| pair.length() - pair.fixed() == 2);
+        }
+        Ok(encoder)
     }
 
     pub fn for_decoder(data: &mut DataSettings, model: &Start) -> Result<Self> {
@@ -65,14 +77,35 @@ impl Encoder {
     /// size, so a long text is taken in blocks, on all cores.
     pub fn encode_document(&self, text: &str) -> Result<Vec<u32>> {
         let encode = |(index, block): (usize, &str)| {
-            let block = Filled { text: block.to_owned(), spans: Vec::new() };
-            Ok(self.encode(&[block], index == 0)?.open_ended().ids())
+            let Tokens(tokens) = self.encode_plain(&[Filled::of(block)])?.open_ended();
+            Ok(Vec::from_iter(tokens.into_iter().filter(|token| index == 0 || !token.is_frame).map(|token| token.id)))
         };
         Ok(blocks(text, BLOCK_BYTES).into_par_iter().enumerate().map(encode).collect::<Result<Vec<_>>>()?.concat())
     }
 
+    /// As [`Self::encode`], framed, for a caller that does not read the tokens' bytes. It is several times faster.
+    pub fn encode_plain(&self, texts: &[Filled]) -> Result<Tokens> {
+        let are_whole = texts.iter().all(|own| matches!(&own.spans[..], [only] if only.len() == own.text.len()));
+        let Some((words, frames)) = self.tokenizer.words.as_ref().zip(self.frames.as_ref()).filter(|_| are_whole)
+        else {
+            return self.encode(texts, true);
+        };
+        check_length(texts)?;
+        let mut tokens = Vec::new();
+        for token in &frames[texts.len() - 1].0 {
+            match token.field {
+                Some(field) => tokens.extend(
+                    words.ids(&self.tokenizer, &texts[field].text)?.into_iter().map(|id| Token { id, ..token.clone() }),
+                ),
+                None => tokens.push(token.clone()),
+            }
+        }
+        Ok(Tokens(tokens))
+    }
+
     /// One text or a pair. `framed` adds the model's start and separator tokens.
     pub fn encode(&self, texts: &[Filled], framed: bool) -> Result<Tokens> {
+        check_length(texts)?;
         let encoding = match texts {
             [first, second] => self.tokenizer.encode((first.text.as_str(), second.text.as_str()), framed)?,
             _ => self.tokenizer.encode(texts[0].text.as_str(), framed)?,
@@ -104,12 +137,28 @@ impl Encoder {
     }
 }
 
-/// Cuts only before a space between two words, where tokenizers cut anyway.
+fn check_length(texts: &[Filled]) -> Result<()> {
+    let bytes: usize = texts.iter().map(|own| own.text.len()).sum();
+    ensure!(
+        bytes <= MOST_TEXT_BYTES,
+        "a text of {bytes} bytes is over the limit of {} MiB; cut it, or look for a quote that is left open",
+        MOST_TEXT_BYTES >> 20
+    );
+    Ok(())
+}
+
+/// Cuts only before a space between two words, where tokenizers cut anyway. A script without spaces is cut before a line break.
 fn blocks(mut text: &str, least_bytes: usize) -> Vec<&str> {
     let is_gap =
         |bytes: &[u8]| bytes[0].is_ascii_alphanumeric() && bytes[1] == b' ' && bytes[2].is_ascii_alphanumeric();
     let mut blocks = Vec::new();
-    while let Some(gap) = text.as_bytes().get(least_bytes..).and_then(|rest| rest.windows(3).position(is_gap)) {
+    let find_gap = |rest: &[u8]| {
+        let near = || rest.windows(3).take(MOST_TEXT_BYTES / 4);
+        near()
+            .position(is_gap)
+            .or_else(|| near().position(|bytes| bytes[1] == b'\n').filter(|_| rest.len() > MOST_TEXT_BYTES / 4))
+    };
+    while let Some(gap) = text.as_bytes().get(least_bytes..).and_then(find_gap) {
         let (block, rest) = text.split_at(least_bytes + gap + 1);
         blocks.push(block);
         text = rest;

@@ -85,7 +85,12 @@ impl<'a> Prompter<'a> {
         let Some(prompt) = &self.prompt else { return Ok(Vec::new()) };
         let mut turns = match prompt.messages(row)? {
             Some(turns) => turns,
-            None if prompt.cell(row).is_some_and(|cell| cell.as_array().is_some_and(Vec::is_empty)) => Vec::new(),
+            None if prompt
+                .cell(row)
+                .is_some_and(|cell| cell.nested().and_then(|value| value.as_array()).is_some_and(Vec::is_empty)) =>
+            {
+                Vec::new()
+            }
             None => vec![Turn::new(USER, prompt.fill(row)?)],
         };
         let context = self
@@ -195,9 +200,9 @@ pub fn usual_response(table: &Table, data: &DataSettings) -> Option<Name> {
 pub fn table_of_prompts(data: &mut DataSettings, file: Option<&Path>, typed: &[String]) -> Result<Table> {
     let mut texts: Vec<(usize, String)> = (1..).zip(typed.to_vec()).collect();
     if let Some(file) = file {
-        let table = data::read_table(file, data, Some(Format::Text))?;
+        let table = data::read_table(file, data, Some(Format::Text), &mut Remarks::default())?;
         let [Row { cells, .. }] = &table.rows[..] else { return Ok(table) };
-        let Some(text) = cells[0].as_ref().and_then(|cell| cell.as_str()).filter(|_| table.columns == ["text"]) else {
+        let Some(text) = cells.first().and_then(|cell| cell.as_str()).filter(|_| table.columns == ["text"]) else {
             return Ok(table);
         };
         texts = (1..).zip(text.lines().map(String::from)).filter(|(_, line)| !line.trim().is_empty()).collect();
@@ -215,9 +220,9 @@ pub fn table_of_prompts(data: &mut DataSettings, file: Option<&Path>, typed: &[S
     );
     let row = |(line, text): (usize, String)| Row {
         line: line.into(),
-        cells: [text].into_iter().chain(vec![String::new(); columns.len() - 1]).map(|cell| Some(cell.into())).collect(),
+        cells: [text].into_iter().chain(vec![String::new(); columns.len() - 1]).map(Into::into).collect(),
     };
-    Ok(Table { rows: texts.into_iter().map(row).collect(), columns })
+    Ok(Table::new(&columns, texts.into_iter().map(row).collect()))
 }
 
 /// Each row's tokens to generate from, as a run with these settings would make them. A last reply is left out.

@@ -14,6 +14,7 @@ pub(super) use self::krum::ranking;
 use crate::compute::{download, product, rows_of, squared_distances};
 use crate::settings::{Choice, Registry};
 
+/// A rule that makes one update of a round's. It gets `attackers` and `mixing` as settings, like the built-in ones.
 pub trait Aggregator {
     /// `uplinks` is `[clients, values]`, finite and on the CPU. Up to `attackers` of its rows may be anything.
     fn combine(&self, uplinks: &Tensor, attackers: usize) -> Tensor;

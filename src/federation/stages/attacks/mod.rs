@@ -14,7 +14,9 @@ use crate::compute::Purpose;
 use crate::federation::Population;
 use crate::settings::{Amount, Choice, Registry};
 
+/// What Byzantine clients do. It gets `clients` and `fixed` as settings, like the built-in ones.
 pub trait Attack {
+    /// What the attackers see and change.
     fn reach(&self) -> Reach;
 
     /// Overwrites the rows of `uplinks`, `[clients, values]`, at the places of the `attackers`, which hold what those
