@@ -25,11 +25,11 @@ fn a_new_aggregator_withstands_an_attack_that_the_mean_does_not() {
         scratch.run(
             &scratch.image_experiment("mlp"),
             3,
-            &["partition=iid", "rounds=6", "attack={kind: gaussian, deviation: 2}", set],
+            &["partition=iid", "rounds=6", "attack={kind: sign, scale: 10}", set],
         )
     };
     let [clipped, plain] = ["aggregator=clipped_mean", "aggregator=mean"].map(|set| attacked(set).last("test_loss"));
-    assert!(clipped < 4_f64.ln() && plain > 10.0, "{clipped}, {plain}");
+    assert!(clipped < 1.0 && plain > 4_f64.ln(), "{clipped}, {plain}");
 }
 
 #[test]

@@ -11,11 +11,15 @@ use super::Budget;
 
 const DAMAGED: &str = "it is not a whole tar archive; fetch it again";
 
+/// Its size is counted first, so that a file past the limit takes no memory.
 pub fn gunzip(bytes: &[u8]) -> Result<Vec<u8>> {
-    let (mut budget, mut unpacked) = (Budget::new(bytes.len()), Vec::new());
-    let mut limited = MultiGzDecoder::new(bytes).take(budget.left() as u64 + 1);
-    limited.read_to_end(&mut unpacked).context("it is not a whole gzip file; fetch it again")?;
-    budget.spend(unpacked.len()).map(|()| unpacked)
+    let mut budget = Budget::new(bytes.len());
+    let counted = std::io::copy(&mut MultiGzDecoder::new(bytes).take(budget.left() as u64 + 1), &mut std::io::sink());
+    let length = counted.context("it is not a whole gzip file; fetch it again")? as usize;
+    budget.spend(length)?;
+    let mut unpacked = vec![0; length];
+    MultiGzDecoder::new(bytes).read_exact(&mut unpacked)?;
+    Ok(unpacked)
 }
 
 pub fn unpack(path: &Path) -> Result<BTreeMap<PathBuf, Vec<u8>>> {

@@ -149,7 +149,16 @@ impl Layout {
             .filter(|kind| count(kind) > 0)
             .min_by_key(|kind| Reverse(count(kind)));
         let kind = *has_others.unwrap_or(&Kind::Unnamed);
-        self.prefer(|entry| kind_of(entry) == kind, "files left out for being of another kind than the rest", remarks);
+        // Tagged words go under all sorts of names, even within one data set.
+        let is_conll = self.entries.iter().any(|entry| Format::of(&entry.file, settings) == Some(Format::Conll));
+        let is_more_conll = |entry: &Entry| {
+            is_conll && kind_of(entry) == Kind::Unnamed && Split::named_in(&entry.file.own_name()).is_some()
+        };
+        self.prefer(
+            |entry| kind_of(entry) == kind || is_more_conll(entry),
+            "files left out for being of another kind than the rest",
+            remarks,
+        );
         self.kind = kind;
     }
 
