@@ -39,6 +39,8 @@ pub mod compute;
 #[doc(hidden)]
 pub mod settings;
 
+mod activity;
+
 pub use anyhow::{self, Result};
 pub use rand_chacha::ChaCha8Rng;
 pub use tch::{self, Tensor};

@@ -11,7 +11,7 @@ use fedmpi::cluster::{DeviceChoice, Needs, Placement, Request, World};
 use fedmpi::compute::{Direction, Purpose, Seed, download};
 use fedmpi::data::{Classes, DataSettings};
 use fedmpi::model::{Head, Start};
-use fedmpi::run::{Job, Observer, Overview, Record, Registries};
+use fedmpi::run::{Guard, Job, Observer, Overview, Record, Registries};
 use fedmpi::settings::Choice;
 use fedmpi::task::{self, Dataset, Metrics, Tally, Trainer};
 use rand::RngExt;
@@ -73,7 +73,7 @@ fn both_estimators_follow_the_gradient_of_a_quadratic() {
         let output = scratch.path(&runs.next().unwrap().to_string());
         let job =
             Job { file: &file, overrides: &[set.parse().unwrap()], output: output.clone(), registries: &registries };
-        job.run(&world, placement.seat(0), None, &mut Silent).unwrap();
+        job.run(&world, placement.seat(0), &Guard::default(), &mut Silent).unwrap().inspect(|error| panic!("{error}"));
         Run { folder: output, said: String::new() }
     };
     let (still, exact) = (run("client.lr=0"), run("algorithm=fedavg"));

@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
+use super::many::{ReportArguments, SweepArguments};
 use super::trained::{EvaluateArguments, ExportArguments, GenerateArguments};
-use crate::cluster::{DeviceChoice, HostfileFormat, Mapping, Request};
+use crate::cluster::{DeviceChoice, HostfileFormat, Mapping, Needs, Placement, Request, World};
 use crate::run::{Job, Override, Registries};
 
 /// A federated-learning simulator for HPC clusters
@@ -17,6 +18,12 @@ use crate::run::{Job, Override, Registries};
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
+    /// Have every rank say what it does
+    #[arg(long, short, global = true)]
+    pub verbose: bool,
+    /// The time between lines of progress, where there is no terminal for a bar
+    #[arg(long, global = true, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    pub progress_every: Duration,
 }
 
 #[derive(Subcommand)]
@@ -28,8 +35,26 @@ pub enum Command {
   mpirun -n 3 fedmpi run experiments/demo.yaml --gpu-mapping-file gpu_mapping/workstation.yaml --gpu-mapping-key two_gpus")]
     Run(RunArguments),
     /// Check an experiment and fetch its model, with no GPU and no MPI launch
+    #[command(after_help = "Examples:
+  fedmpi check experiments/tagging.yaml
+  fedmpi check experiments/demo.yaml --set data.train=mine.csv --gpu-mapping-file gpu_mapping/one_node.yaml")]
     Check(CheckArguments),
+
+    /// Run an experiment over a grid of settings and seeds, and report on the runs
+    #[command(after_help = "Examples:
+  fedmpi sweep experiments/sweeps/algorithms.yaml --check
+  mpirun -n 8 fedmpi sweep experiments/sweeps/algorithms.yaml
+  sbatch --array=1-24 jobs/sweep_array.sbatch experiments/sweeps/algorithms.yaml")]
+    Sweep(SweepArguments),
+
+    /// Compare runs: a table of means over seeds, and plots
+    #[command(after_help = "Examples:
+  fedmpi report runs/algorithms
+  fedmpi report runs/plain-* runs/private-* --metric f1 --target 0.8 --output figures")]
+    Report(ReportArguments),
     /// Print each rank's host and device under a GPU mapping, and write or check its host file
+    #[command(after_help = "Examples:
+  fedmpi topology --gpu-mapping-file gpu_mapping/several_nodes.yaml --write-hostfile hosts")]
     Topology(TopologyArguments),
     /// Score a run's model on a file, and write its predictions
     #[command(after_help = "Examples:
@@ -43,7 +68,20 @@ pub enum Command {
   fedmpi generate HuggingFaceTB/SmolLM2-135M-Instruct --file prompts.txt > replies.jsonl")]
     Generate(GenerateArguments),
     /// Merge a run's adapter into its base model
+    #[command(after_help = "Examples:
+  fedmpi export runs/instructions --precision bf16 --output tuned")]
     Export(ExportArguments),
+
+    /// Print the JSON Schema of an experiment, for editors
+    #[command(after_help = "Examples:
+  fedmpi schema > experiment.schema.json")]
+    Schema,
+
+    /// Print a script that completes fedmpi's commands in a shell
+    #[command(after_help = "Examples:
+  source <(fedmpi completions bash)
+  fedmpi completions fish > ~/.config/fish/completions/fedmpi.fish")]
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -63,7 +101,13 @@ pub struct RunArguments {
     #[command(flatten)]
     pub job: JobArguments,
     #[command(flatten)]
-    pub devices: DeviceArguments,
+    pub launch: LaunchArguments,
+}
+
+#[derive(Args)]
+pub struct LaunchArguments {
+    #[command(flatten)]
+    devices: DeviceArguments,
     #[command(flatten)]
     mapping: MappingArguments,
     /// Without a mapping: put rank j on GPU (j - 1) modulo this, as FedML does
@@ -135,9 +179,25 @@ impl JobArguments {
     }
 }
 
-impl RunArguments {
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    text.parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .filter(|time| !time.is_zero())
+        .ok_or("expected a number above 0")
+}
+
+impl LaunchArguments {
+    /// Every rank calls this, and rank 0 alone calls `root_trains`.
+    pub fn place(&self, world: &World, root_trains: impl FnOnce() -> bool) -> Result<Placement> {
+        let gpus_each = self.devices.gpus_per_worker.get().into();
+        Placement::agree(world, self.devices.device, || {
+            Ok((self.request()?, Needs { gpus_each, root_trains: root_trains() }))
+        })
+    }
+
     /// FedML's scripts often pass both a mapping and a count, and the mapping wins.
-    pub fn request(&self) -> Result<Request> {
+    fn request(&self) -> Result<Request> {
         let mapping = self.mapping.read_if_given()?.map(Request::Mapping);
         Ok(mapping.or(self.gpu_num_per_server.map(Request::PerServer)).unwrap_or(Request::Dealt))
     }

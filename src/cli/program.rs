@@ -21,25 +21,25 @@ pub struct Program(Registries);
 impl Program {
     /// Adds a choice of `task`.
     pub fn task<T: Trainer + Serialize + DeserializeOwned + 'static>(mut self, name: &'static str) -> Self {
-        self.0.tasks = self.0.tasks.with(name, |own: T| Box::new(own));
+        self.0.tasks = self.0.tasks.with_any(name, |own: T| Box::new(own));
         self
     }
 
     /// Adds a choice of `algorithm`.
     pub fn algorithm<T: Algorithm + Serialize + DeserializeOwned + 'static>(mut self, name: &'static str) -> Self {
-        self.0.methods.algorithms = self.0.methods.algorithms.with(name, |own: T| Box::new(own));
+        self.0.methods.algorithms = self.0.methods.algorithms.with_any(name, |own: T| Box::new(own));
         self
     }
 
     /// Adds a choice of `aggregator`.
     pub fn aggregator<T: Aggregator + Serialize + DeserializeOwned + 'static>(mut self, name: &'static str) -> Self {
-        self.0.methods.aggregators = self.0.methods.aggregators.with(name, |own: T| Box::new(own));
+        self.0.methods.aggregators = self.0.methods.aggregators.with_any(name, |own: T| Box::new(own));
         self
     }
 
     /// Adds a choice of `attack`.
     pub fn attack<T: Attack + Serialize + DeserializeOwned + 'static>(mut self, name: &'static str) -> Self {
-        self.0.methods.attacks = self.0.methods.attacks.with(name, |own: T| Box::new(own));
+        self.0.methods.attacks = self.0.methods.attacks.with_any(name, |own: T| Box::new(own));
         self
     }
 

@@ -2,7 +2,6 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::Args;
@@ -15,8 +14,6 @@ use crate::compute::{Precision, Seed};
 use crate::data::Name;
 use crate::run::{Assessment, Override, Registries, Trained};
 use crate::settings::{NonNegative, Positive};
-
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 struct ModelArguments {
@@ -96,13 +93,8 @@ pub struct ExportArguments {
 impl EvaluateArguments {
     pub fn carry_out(&self, registries: &Registries) -> Result<()> {
         let (seat, model) = (self.devices.seat()?, self.model.open()?);
-        let Assessment { examples, metrics, predictions } = model.evaluate(
-            self.file.as_deref(),
-            self.predictions.as_deref(),
-            &seat,
-            registries,
-            progress("examples"),
-        )?;
+        let Assessment { examples, metrics, predictions } =
+            model.evaluate(self.file.as_deref(), self.predictions.as_deref(), &seat, registries)?;
         say(format_args!("examples {examples}"));
         metrics.iter().for_each(|(name, value)| say(format_args!("{name} {value:.6}")));
         log::info!("the predictions are in {}", predictions.display());
@@ -123,14 +115,8 @@ impl GenerateArguments {
         if !self.stop.is_empty() {
             settings.stop = self.stop.iter().map(|stop| Name(stop.replace("\\n", "\n"))).collect();
         }
-        let continuations = model.generate(
-            self.file.as_deref(),
-            self.prompt.as_slice(),
-            &settings,
-            Seed(self.seed),
-            &seat,
-            progress("prompts"),
-        )?;
+        let continuations =
+            model.generate(self.file.as_deref(), self.prompt.as_slice(), &settings, Seed(self.seed), &seat)?;
         for (row, own) in continuations.iter().enumerate() {
             match self.file {
                 Some(_) => say(json!({"row": row, "text": own.text, "tokens": own.tokens})),
@@ -168,14 +154,4 @@ impl DeviceArguments {
 
 fn bounded<T: TryFrom<f64, Error = String>>(text: &str) -> Result<T, String> {
     text.parse::<f64>().map_err(|error| error.to_string())?.try_into()
-}
-
-fn progress(things: &str) -> impl FnMut(usize, usize) {
-    let mut last = Instant::now();
-    move |done, all| {
-        if last.elapsed() >= PROGRESS_INTERVAL && done < all {
-            log::info!("{done} of {all} {things} are done");
-            last = Instant::now();
-        }
-    }
 }

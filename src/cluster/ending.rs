@@ -4,9 +4,11 @@
 //! tells rank 0, which prints the first report that it gets, so a fault that hits every worker is still told once.
 
 use std::io::Write;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mpi::traits::Communicator;
 
@@ -22,7 +24,12 @@ const GRACE: Duration = Duration::from_secs(4);
 
 static SALVAGE: Mutex<Option<Box<dyn FnOnce() + Send>>> = Mutex::new(None);
 
-/// On rank 0: if any rank fails, `salvage` gets a few seconds on another thread before the job ends.
+/// How long rank 0 leaves other teams to save, when the job is told to stop.
+const TIME_TO_SAVE: Duration = Duration::from_secs(60);
+static HAS_SEVERAL_FOLDERS: AtomicBool = AtomicBool::new(false);
+static ANSWERS: AtomicI32 = AtomicI32::new(0);
+
+/// If the job fails or is stopped, `salvage` gets a few seconds on another thread before the job ends.
 pub fn on_failure(salvage: impl FnOnce() + Send + 'static) {
     *SALVAGE.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(salvage));
 }
@@ -39,14 +46,37 @@ pub fn fail(message: &str) -> ! {
 /// On rank 0: ends every rank with this status, and no message.
 pub fn stop(status: i32) -> ! {
     let _only = last_word();
+    let tell_all = |notice: Notice| {
+        link::try_call(|world| (1..world.size()).for_each(|rank| std::mem::forget(notice.send(world, rank as usize))))
+    };
+    if HAS_SEVERAL_FOLDERS.load(Relaxed) {
+        let (others, began) = (link::call(Communicator::size) - 1, Instant::now());
+        tell_all(Notice::Save);
+        while ANSWERS.load(Relaxed) < others && began.elapsed() < TIME_TO_SAVE {
+            thread::sleep(Duration::from_millis(10));
+        }
+    }
     if link::RANK.get().is_some() {
-        link::try_call(|world| {
-            (1..world.size()).for_each(|rank| std::mem::forget(Notice::Exit(status).send(world, rank as usize)))
-        });
+        tell_all(Notice::Exit(status));
         // The watch keeps MPI moving meanwhile.
         thread::sleep(Duration::from_millis(300));
     }
     exit(status)
+}
+
+pub(super) fn expect_several_folders() {
+    HAS_SEVERAL_FOLDERS.store(true, Relaxed);
+}
+
+pub(super) fn save_and_answer() {
+    thread::spawn(|| {
+        SALVAGE.lock().unwrap_or_else(PoisonError::into_inner).take().into_iter().for_each(|salvage| salvage());
+        link::call(|world| std::mem::forget(Notice::Saved.send(world, 0)));
+    });
+}
+
+pub(super) fn count_answer() {
+    ANSWERS.fetch_add(1, Relaxed);
 }
 
 /// Rank 0 must exit first: a launcher that kills it for a worker's exit would report another status.

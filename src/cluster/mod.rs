@@ -21,4 +21,4 @@ pub use mapping::{Mapping, Slot};
 pub use placement::{DeviceChoice, Needs, Placement, Request, Seat};
 pub use post::Post;
 pub use signals::{Interruption, on_interruption};
-pub use world::World;
+pub use world::{World, mpi_version};

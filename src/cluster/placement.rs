@@ -59,17 +59,25 @@ struct Sighting {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Seat {
-    host: String,
+    pub host: String,
     /// The first of its GPUs, and how many it has.
     gpu: Option<usize>,
     gpus: usize,
-    threads: usize,
+    pub threads: usize,
     trains: bool,
     /// This rank's share of the total memory of each of its GPUs, in bytes.
     pub gpu_memory: Option<usize>,
 }
 
 impl Seat {
+    pub fn device_name(&self) -> String {
+        match (self.gpu, self.gpus) {
+            (None, _) => "cpu".to_owned(),
+            (Some(gpu), 1) => format!("cuda:{gpu}"),
+            (Some(gpu), gpus) => format!("cuda:{gpu}-{}", gpu + gpus - 1),
+        }
+    }
+
     pub fn devices(&self) -> Vec<Device> {
         self.gpu.map_or(vec![Device::Cpu], |first| (first..first + self.gpus).map(Device::Cuda).collect())
     }
@@ -202,14 +210,8 @@ impl fmt::Display for Placement {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let width = self.0.iter().map(|seat| seat.host.len()).fold(4, usize::max);
         write!(formatter, "rank  {:width$}  device   threads  role", "host")?;
-        for (rank, Seat { host, gpu, gpus, threads, trains, .. }) in self.0.iter().enumerate() {
-            let device = gpu.map_or_else(
-                || "cpu".to_owned(),
-                |gpu| match gpus {
-                    1 => format!("cuda:{gpu}"),
-                    _ => format!("cuda:{gpu}-{}", gpu + gpus - 1),
-                },
-            );
+        for (rank, seat @ Seat { host, threads, trains, .. }) in self.0.iter().enumerate() {
+            let device = seat.device_name();
             let role = match (rank, self.0.len()) {
                 (0, 1) => "aggregates and trains",
                 (0, _) if *trains => "leads",

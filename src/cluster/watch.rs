@@ -15,6 +15,7 @@ use mpi::traits::{Communicator, Destination, Source};
 use serde::{Deserialize, Serialize};
 
 use super::{ending, link, signals};
+use crate::activity::{self, Pulse};
 
 const TICK: Duration = Duration::from_millis(100);
 const BEATS_IN_A_LIMIT: u32 = 10;
@@ -22,9 +23,12 @@ const TAG: mpi::Tag = 1;
 
 #[derive(Serialize, Deserialize)]
 pub enum Notice {
-    Alive,
+    Alive(Pulse),
     Signalled(i32),
     Failed(String),
+    /// To a rank that may hold a run folder of its own, and its answer.
+    Save,
+    Saved,
     Exit(i32),
     /// The sender's last notice, so that none is in flight when MPI is finalised.
     Leaving,
@@ -35,11 +39,8 @@ pub type Sending = Request<'static, [u8], StaticScope>;
 
 impl Notice {
     pub fn send(&self, world: &SimpleCommunicator, rank: usize) -> Sending {
-        // The bytes must outlive a send that may never complete. Only heartbeats are sent more than once.
-        let bytes: &'static [u8] = match self {
-            Self::Alive => &[0],
-            other => postcard::to_stdvec(other).expect("a notice has a form in bytes").leak(),
-        };
+        // The bytes must outlive a send that may never complete. Heartbeats leave under a megabyte a day.
+        let bytes: &'static [u8] = postcard::to_stdvec(self).expect("a notice has a form in bytes").leak();
         world.process_at_rank(rank as i32).immediate_send_with_tag(StaticScope, bytes, TAG)
     }
 
@@ -67,7 +68,14 @@ impl Watch {
                 while let Some((from, notice)) = link::call(Notice::receive) {
                     silences.entry(from).and_modify(|silence| *silence = 0);
                     match notice {
-                        Notice::Alive => {}
+                        Notice::Alive(pulse)
+                            if link::team_size().is_none_or(|size| (1..size).contains(&from)) && rank == 0 =>
+                        {
+                            activity::hear(from, pulse)
+                        }
+                        Notice::Alive(_) => {}
+                        Notice::Save => ending::save_and_answer(),
+                        Notice::Saved => ending::count_answer(),
                         Notice::Signalled(signal) => signals::record(signal),
                         Notice::Failed(message) => ending::abort(&message),
                         Notice::Exit(status) => ending::follow(status),
@@ -81,7 +89,9 @@ impl Watch {
                         _ if has_left => None,
                         _ if must_leave => Some(Notice::Leaving),
                         Some(signal) if !std::mem::replace(&mut has_signalled, true) => Some(Notice::Signalled(signal)),
-                        _ => tick.is_multiple_of((most / BEATS_IN_A_LIMIT).max(1)).then_some(Notice::Alive),
+                        _ => tick
+                            .is_multiple_of((most / BEATS_IN_A_LIMIT).max(1))
+                            .then(|| Notice::Alive(activity::pulse())),
                     };
                     has_left = must_leave;
                     sending = notice.map(|notice| link::call(|world| notice.send(world, watcher)));

@@ -94,6 +94,25 @@ impl World {
         self.rank == 0
     }
 
+    /// Divides the ranks into teams of `size` in a row, and has each do `work` as a world of its own, with the team's
+    /// number. Ranks that are left over do nothing.
+    pub fn in_teams(&self, size: usize, work: impl FnOnce(&Self, usize) -> Result<()>) -> Result<()> {
+        let (number, is_divided) = (self.rank / size, size < self.size);
+        if is_divided {
+            link::meet();
+            link::form_team(number);
+            ending::expect_several_folders();
+        }
+        if number < self.size / size {
+            work(
+                &Self { watch: None, universe: None, rank: self.rank % size, size, piece_bytes: self.piece_bytes },
+                number,
+            )?;
+        }
+        link::disband();
+        self.collect(()).map(drop)
+    }
+
     /// Gives every rank the value that `make` gives on rank 0.
     pub fn share<T: Serialize + DeserializeOwned>(&self, make: impl FnOnce() -> Result<T>) -> Result<T> {
         let value = self.is_root().then(make).transpose()?;
@@ -219,13 +238,16 @@ impl World {
 fn refuse_separate_worlds() -> Result<()> {
     let Some((rank, size @ 2..)) = launcher::intended_place() else { return Ok(()) };
     leave_the_word_to_rank_zero(rank);
-    let version = mpi::environment::library_version().unwrap_or_default();
-    let library =
-        version.split([',', '\n', '\0']).next().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ");
+    let library = mpi_version();
     bail!(
         "the launcher started {size} processes, but MPI sees each one alone; \
          use the mpirun of the MPI that fedmpi was built with ({library}), or srun with a fitting --mpi"
     )
+}
+
+pub fn mpi_version() -> String {
+    let version = mpi::environment::library_version().unwrap_or_default();
+    version.split([',', '\n', '\0']).next().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 fn leave_the_word_to_rank_zero(rank: usize) {

@@ -6,6 +6,7 @@
 #include <c10/core/AutogradState.h>
 #include <c10/core/CPUAllocator.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/version.h>
 
 #include "guarded.h"
 
@@ -118,6 +119,12 @@ void fedmpi_set_allocator(void* (*take)(size_t), void (*release)(void*)) {
   allocator->release = release;
   c10::SetCPUAllocator(allocator);
 }
+
+char* fedmpi_borrow_bytes(Tensor* tensor, void* bytes, int64_t length, void* owner, void (*release)(void*)) {
+  return guarded([&] { *tensor = at::from_blob(bytes, {length}, [=](void*) { release(owner); }, at::kByte); });
+}
+
+const char* fedmpi_libtorch_version() { return TORCH_VERSION; }
 
 char* fedmpi_pin(Tensor* tensor) {
   return guarded([&] { *tensor = tensor->pin_memory(); });

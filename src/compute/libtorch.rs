@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
+use memmap2::Mmap;
 use tch::Tensor;
 use torch_sys::C_tensor;
 
@@ -36,6 +37,14 @@ unsafe extern "C" {
     ) -> Error;
     fn fedmpi_parallel_for(count: i64, state: *const c_void, call: unsafe extern "C" fn(*const c_void, i64)) -> Error;
     fn fedmpi_set_allocator(take: extern "C" fn(usize) -> *mut c_void, release: unsafe extern "C" fn(*mut c_void));
+    fn fedmpi_borrow_bytes(
+        tensor: *mut C_tensor,
+        bytes: *const u8,
+        length: i64,
+        owner: *mut c_void,
+        release: unsafe extern "C" fn(*mut c_void),
+    ) -> Error;
+    fn fedmpi_libtorch_version() -> *const c_char;
     fn fedmpi_pin(tensor: *mut C_tensor) -> Error;
     fn fedmpi_forbid_tf32() -> Error;
 }
@@ -137,4 +146,22 @@ pub fn pinned(mut tensor: Tensor) -> Tensor {
 /// cuDNN would otherwise round the inputs of fp32 convolutions to 10 bits.
 pub fn forbid_tf32() {
     check(unsafe { fedmpi_forbid_tf32() });
+}
+
+/// A tensor that must not be written to. The mapping ends with its last view.
+pub fn mapped_bytes(map: Mmap) -> Tensor {
+    unsafe extern "C" fn release(map: *mut c_void) {
+        // SAFETY: libtorch calls this once, with the box made below.
+        drop(unsafe { Box::from_raw(map.cast::<Mmap>()) });
+    }
+    let (mut tensor, bytes, length) = (Tensor::new(), map.as_ptr(), map.len() as i64);
+    check(unsafe {
+        fedmpi_borrow_bytes(tensor.as_mut_ptr(), bytes, length, Box::into_raw(Box::new(map)).cast(), release)
+    });
+    tensor
+}
+
+pub fn libtorch_version() -> String {
+    // SAFETY: it is a string literal.
+    unsafe { CStr::from_ptr(fedmpi_libtorch_version()) }.to_string_lossy().into_owned()
 }

@@ -6,20 +6,17 @@ use std::os::fd::FromRawFd;
 use std::path::Path;
 
 use memmap2::{Mmap, MmapMut, MmapOptions};
-use tch::{Device, Kind, Tensor};
+use tch::Tensor;
 
 pub fn map_file(path: &Path) -> io::Result<Mmap> {
     // SAFETY: model files are replaced by renaming, not rewritten in place.
     unsafe { Mmap::map(&File::open(path)?) }
 }
 
-/// The file's bytes, which must not be written to. The mapping lasts as long as the process.
+/// The file's bytes, which must not be written to.
 pub fn map_tensor(file: &File) -> io::Result<Tensor> {
-    // SAFETY: as above, and the mapping is never undone.
-    unsafe {
-        let map = Box::leak(Box::new(MmapOptions::new().map(file)?));
-        Ok(Tensor::from_blob(map.as_ptr(), &[map.len() as i64], &[1], Kind::Uint8, Device::Cpu))
-    }
+    // SAFETY: as above.
+    unsafe { Mmap::map(file) }.map(super::libtorch::mapped_bytes)
 }
 
 /// A new file in memory, with its bytes to fill. It has no name, and so goes with the last process that holds it.

@@ -31,7 +31,7 @@ pub use gpus::{Card, Gpus, prove_usable};
 pub use gradient::{Gradient, differentiable, multiply};
 pub use host::{all_finite, download, host_bytes, host_bytes_mut, host_slice, host_values, prepare_process, upload};
 pub use layout::{Layout, Param, Spec};
-pub use libtorch::{add_scaled, backward};
+pub use libtorch::{add_scaled, backward, libtorch_version};
 pub use mapped::{map_file, map_tensor, memory_file};
 pub use matmul::{Write, product, product_into};
 pub use optimizer::{Descent, Optimizer, Rule, squared_norms};

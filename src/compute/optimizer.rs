@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
@@ -13,13 +14,17 @@ use crate::settings::{Fraction, Positive};
 const NORM_BLOCK: i64 = 16;
 
 /// The `client.optimizer` choice.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Rule {
+    /// Gradient descent, with `momentum` if that is set.
     Sgd {},
+    /// Adam with decoupled weight decay.
     Adamw {
+        /// Of the two moments.
         #[serde(default = "usual_betas")]
         betas: [Fraction; 2],
+        /// Added to the root of the second moment.
         #[serde(default = "usual_epsilon")]
         epsilon: Positive,
     },

@@ -1,10 +1,11 @@
 //! The type that layers compute in, and the scaling that keeps fp16's gradients in range.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Kind;
 
 /// The `model.precision` setting. Trainable values, their gradients and the optimizer's state are in fp32 whatever it is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Precision {
     #[default]

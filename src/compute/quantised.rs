@@ -2,6 +2,7 @@
 //! nearest level between -1 and 1.
 
 use multiversion::multiversion;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
@@ -33,7 +34,7 @@ const NF4: [f32; 16] = [
 const INT8_STEPS: f32 = 127.0;
 
 /// The `model.quantisation` setting.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Quantisation {
     /// Even levels

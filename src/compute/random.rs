@@ -3,6 +3,7 @@
 use rand::distr::Distribution;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
@@ -12,7 +13,7 @@ use super::host::{for_each_chunk, host_values};
 const BLOCK: usize = 1 << 16;
 
 /// The experiment's seed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Seed(pub u64);
 
 /// What a stream is for. The numbers are part of every result: add new ones, and never change one.

@@ -3,28 +3,35 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::augmentation::Augmentation;
 use super::formats::Format;
 use crate::settings::parse_percentage;
+use crate::settings::schema::written_schema;
 
 /// A task fills in the fields that it inferred, so that the run's `config.yaml` states them.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DataSettings {
+    /// A file, a folder, an archive, a pattern or an hf:// address.
     pub train: PathBuf,
+    /// The same, or a percentage of `train`. Without a value, the data's own, if it has any.
     pub test: Option<HeldOut>,
+    /// As `test`.
     pub validation: Option<HeldOut>,
     /// The column that says which split each row of `train` belongs to, or `none`.
     pub split: Option<Name>,
     /// Keeps at most this many examples of each split, drawn at random.
     pub limit: Option<NonZeroUsize>,
+    /// In tokens. Without a value, 512 or the model's limit.
     pub max_length: Option<NonZeroUsize>,
 
     /// For files whose names do not say.
     pub format: Option<Format>,
+    /// Of text files, such as windows-1252. Without a value, UTF-8.
     pub encoding: Option<String>,
     /// The columns' names, for a file with no header.
     pub columns: Option<Vec<Name>>,
@@ -35,23 +42,31 @@ pub struct DataSettings {
     pub shape: Option<[usize; 3]>,
     /// The columns of a numeric table that the model is not to read.
     pub ignore: Option<Vec<Name>>,
+    /// Random changes to training images.
     pub augment: Option<Vec<Augmentation>>,
+    /// The field to classify, tag or model, or a pair of fields.
     pub text: Option<Texts>,
+    /// The field of classes, or the column of tags.
     pub label: Option<Name>,
     /// The classes, in order.
     pub labels: Option<Vec<Name>>,
+    /// The field that the model reads before its reply.
     pub prompt: Option<Name>,
+    /// The field that it learns to reply.
     pub response: Option<Name>,
     /// A column of whole conversations.
     pub messages: Option<Name>,
+    /// The field of the preferred reply.
     pub chosen: Option<Name>,
+    /// The field of the other reply.
     pub rejected: Option<Name>,
     /// The name of a layout of turns, or of a task's built-in prompt.
     pub template: Option<String>,
-    /// For a layout of turns: what goes with the prompt, and the system's turn.
+    /// For a layout of turns: what goes with the prompt.
     pub context: Option<Name>,
+    /// For a layout of turns: the system's turn.
     pub system: Option<Name>,
-    /// By class, in order.
+    /// The word that stands for each class, in order.
     pub label_words: Option<Map<String, Value>>,
     /// What the partition goes by, which is therefore no input.
     #[serde(skip)]
@@ -174,3 +189,7 @@ impl From<Texts> for Value {
         }
     }
 }
+
+written_schema!(HeldOut, {"title": "a path or a percentage", "type": "string"});
+written_schema!(Name, {"title": "text", "type": ["string", "number", "boolean"]});
+written_schema!(Texts, {"title": "text, or a list of two", "type": ["string", "number", "array"], "minItems": 1, "maxItems": 2});

@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::schedule::Schedule;
@@ -12,29 +13,40 @@ use crate::settings::{Amount, Fraction, NonNegative, Positive, choice};
 /// A client's steps are all drawn before its first, so that it knows which embedding rows it needs.
 const MOST_EXAMPLES_A_ROUND: usize = 100_000_000;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ClientSettings {
+    /// Without a value: sgd for a model that starts at random, and else adamw.
     #[serde(with = "choice")]
+    #[schemars(with = "Option<choice::Kinds<Rule>>")]
     pub(super) optimizer: Option<Rule>,
+    /// The learning rate. Its default follows from the optimizer and the model.
     pub(super) lr: Option<NonNegative>,
+    /// For sgd.
     momentum: Fraction,
+    /// As in PyTorch.
     weight_decay: NonNegative,
     /// Whether biases and norms decay too. Without a value, they do.
     pub(super) decay_vectors: Option<bool>,
+    /// The limit on the norm of each step's gradient.
     clip_norm: Option<Positive>,
+    /// The examples of one pass.
     pub(super) batch_size: NonZeroUsize,
     /// The batches whose gradients make one step, as if they were one batch.
     pub(super) accumulation: NonZeroUsize,
+    /// Passes over the client's examples in a round. Without this or `steps`, one.
     pub(super) epochs: Option<NonZeroUsize>,
+    /// In place of `epochs`: this many full steps.
     pub(super) steps: Option<NonZeroUsize>,
-    /// Of the rate, over the rounds.
+    /// How the rate changes over the rounds.
     #[serde(with = "choice")]
+    #[schemars(with = "Option<choice::Kinds<Schedule>>")]
     pub schedule: Option<Schedule>,
-    /// Whether that schedule counts all the run's steps instead. Without a value, it does not.
+    /// Whether `schedule` counts all the run's steps instead. Without a value, it does not.
     pub(super) schedule_steps: Option<bool>,
-    /// Of the round's rate, over a client's steps.
+    /// How the round's rate changes over a client's steps.
     #[serde(with = "choice")]
+    #[schemars(with = "Option<choice::Kinds<Schedule>>")]
     step_schedule: Option<Schedule>,
     /// That a chosen client sends nothing back.
     pub(super) drop_probability: Fraction,

@@ -5,15 +5,17 @@ use std::collections::BinaryHeap;
 
 use rand::RngExt;
 use rand::seq::index;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::population::Population;
 use crate::compute::Purpose;
 
 /// The `selection` choice.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Selection {
+    /// Without replacement.
     Uniform {},
     /// One after another without replacement, each in proportion to its examples.
     BySize {},
@@ -93,8 +95,14 @@ mod tests {
     /// The cohorts of 4,000 rounds, from 20 clients of which client `c` has `c + 1` examples.
     fn cohorts(selection: Selection, per_round: usize, seed: u64) -> Vec<Vec<usize>> {
         let clients = &Clients { train: (1..=20).map(|size| vec![0; size]).collect(), per_round, ..Clients::default() };
-        let population =
-            Population { examples: &[], clients, settings: &ClientSettings::default(), rounds: 0, seed: Seed(seed) };
+        let population = Population {
+            held_out: [0; 2],
+            examples: &[],
+            clients,
+            settings: &ClientSettings::default(),
+            rounds: 0,
+            seed: Seed(seed),
+        };
         (1..=4000).map(|round| selection.draw(&population, round)).collect()
     }
 

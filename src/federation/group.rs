@@ -12,6 +12,7 @@ use super::population::Population;
 use super::state::State;
 use super::store::Held;
 use super::worker::Worker;
+use crate::activity;
 use crate::compute::{Changes, Layout, LossScale, Optimizer, Replicas, add_scaled, upload};
 use crate::task::{Pick, Tally};
 
@@ -166,6 +167,7 @@ impl Local<'_> {
             }
             let (gradients, mut first) =
                 (gradients::of_step(learner, &picks, batch_size, &active, &mut loss_scales, &mut outcomes), 0);
+            activity::advance(picks.iter().map(|own| own.len()).sum());
             for alike in rates[..picks.len()].chunk_by(|a, b| a[number] == b[number]) {
                 step(&Step {
                     number,

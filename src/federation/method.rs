@@ -63,6 +63,16 @@ pub struct Method {
     statistic_bytes: usize,
 }
 
+/// An error that is a result: the settings are sound, and the numbers are no longer finite.
+#[derive(Debug)]
+pub struct Diverged(String);
+
+impl std::fmt::Display for Diverged {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
 /// What real clients would exchange, in bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Traffic {
@@ -184,15 +194,16 @@ impl Method {
         self.adversary.is_some()
     }
 
-    /// What to say when training diverges.
-    pub fn remedy(&self) -> &'static str {
-        if self.is_attacked() {
+    /// The error for training that has diverged, with a remedy.
+    pub fn diverged(&self, sign: impl std::fmt::Display) -> anyhow::Error {
+        let remedy = if self.is_attacked() {
             "the attack may have succeeded; if not, lower `client.lr`"
         } else if self.algorithm.replay().is_some() {
             "lower `client.lr`"
         } else {
             "lower `client.lr`, or set `client.clip_norm`"
-        }
+        };
+        anyhow::Error::msg(Diverged(format!("{sign}; {remedy}")))
     }
 
     pub(super) fn is_robust(&self) -> bool {

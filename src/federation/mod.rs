@@ -27,7 +27,7 @@ pub use cohort::{Cohort, Member, Selection};
 pub use group::{Group, Local, Rows, Step, Trained};
 pub use journal::Journal;
 pub use memory::Memory;
-pub use method::{Kinds, Method, MethodSettings, Traffic};
+pub use method::{Diverged, Kinds, Method, MethodSettings, Traffic};
 pub use population::{Clients, Population};
 pub use round::{Federation, Round, Rounds};
 pub use server::{ServerSettings, Weighting};

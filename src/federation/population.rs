@@ -57,6 +57,8 @@ impl Clients {
 #[derive(Clone, Copy)]
 pub struct Population<'a> {
     pub examples: &'a [Example],
+    /// How many validation and test examples there are.
+    pub held_out: [usize; 2],
     pub clients: &'a Clients,
     pub settings: &'a ClientSettings,
     pub rounds: usize,

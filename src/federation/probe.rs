@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Group;
+use crate::activity;
 use crate::compute::{Point, Shift};
 use crate::task::{Pick, Tally};
 
@@ -26,6 +27,7 @@ impl Group<'_> {
                 outcomes.push(worker.learner.evaluate((first..first + some.len()).map(for_shift).collect(), &weights));
             }
         }
+        activity::advance(steps.iter().map(|picks| picks.len()).sum());
         let mut tallies = vec![Tally::default(); steps.len() * shifts.len()];
         worker.learner.tally(&outcomes, &mut tallies);
         tallies.chunks(shifts.len()).map(<[Tally]>::to_vec).collect()

@@ -1,6 +1,6 @@
 //! The round. Rank 0 gives orders, and every rank, rank 0 too, carries each one out through the same code.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
@@ -9,6 +9,7 @@ use super::leads::Leads;
 use super::split::Effort;
 use super::worker::{Inbox, Report, Worker};
 use super::{Cohort, Held, Index, Journal, Member, Method, Population, State, Traffic};
+use crate::activity::{self, Phase, during};
 use crate::cluster::World;
 use crate::compute::{all_finite, download, host_values};
 use crate::data::Split;
@@ -139,7 +140,7 @@ impl<'a> Federation<'a> {
             match self.world.share(|| unreachable!("only rank 0 gives orders"))? {
                 Order::Receive => self.receive(),
                 Order::Begin => self.state.values = self.model.starting_values()?,
-                Order::Replay { round, scalars } => self.replay(round, &scalars)?,
+                Order::Replay { round, scalars } => during(Phase::Aggregation, || self.replay(round, &scalars))?,
                 Order::Train { round, hands, leads } => drop(self.train_hands(round, &hands, &leads)?),
                 Order::Evaluate(split) => drop(self.score_split(split)?),
                 Order::EvaluateClients => drop(self.score_clients()?),
@@ -151,19 +152,21 @@ impl<'a> Federation<'a> {
 
     /// Moves the model, and gives the places of the uplinks that were discarded, and the round's traffic.
     fn conclude(&mut self, cohort: &Cohort, reports: &[Report], inbox: Inbox) -> Result<(Vec<usize>, Traffic)> {
-        let remedy = self.method.remedy();
+        let method = self.method;
         // An attacker's own training does not count, and a robust rule leaves out whoever failed.
         let mut honest =
             reports.iter().zip(&cohort.members).filter(|(_, member)| !member.attacks && !self.method.is_robust());
         if let Some((Report { client, .. }, _)) = honest.find(|(report, _)| !report.tally.loss().is_finite()) {
-            bail!("the loss of client {client} is no longer finite; {remedy}");
+            return Err(method.diverged(format!("the loss of client {client} is no longer finite")));
         }
         let (aggregate, discarded) = self
             .method
             .aggregate(&inbox.uplinks, cohort, &self.population)
-            .map_err(|error| anyhow!("{error:#}; {remedy}"))?;
+            .map_err(|error| method.diverged(format!("{error:#}")))?;
         let traffic = if let Some(journal) = &mut self.journal {
-            ensure!(aggregate.iter().all(all_finite), "the clients' scalars are no longer finite; {remedy}");
+            if !aggregate.iter().all(all_finite) {
+                return Err(method.diverged("the clients' scalars are no longer finite"));
+            }
             let (round, length) = (cohort.round, self.method.uplink_length(0, cohort.round, &self.population));
             let scalars = aggregate.map_or_else(|| vec![f32::NAN; length], |aggregate| download(&aggregate));
             let traffic = journal.record(&mut self.state, cohort, &scalars);
@@ -188,7 +191,7 @@ impl<'a> Federation<'a> {
             let worst = reports.iter().max_by(|a, b| a.tally.loss().total_cmp(&b.tally.loss()));
             let culprit =
                 worst.map(|report| format!(", and client {} had the largest loss", report.client)).unwrap_or_default();
-            bail!("the model is no longer finite{culprit}; {remedy}");
+            return Err(method.diverged(format!("the model is no longer finite{culprit}")));
         }
         Ok((discarded, traffic))
     }
@@ -261,7 +264,20 @@ impl<'a> Federation<'a> {
             statistics: self.state.statistics().map_or_else(|| Tensor::from_slice::<f32>(&[]), Tensor::zeros_like),
         };
 
-        let train = |worker: &Worker| worker.train(round, &hands[self.own_place()], leads, &self.state, &inbox);
+        let examples = hands
+            .iter()
+            .flatten()
+            .map(|(member, _)| self.population.settings.examples_a_round(self.population.size(member.client)));
+        let _doing = activity::begin(format!("round {round}, training"), examples.sum());
+        let train = |worker: &Worker| {
+            let hand = &hands[self.own_place()];
+            log::debug!(
+                "rank {}: round {round}, clients {:?}",
+                world.rank(),
+                Vec::from_iter(hand.iter().map(|(member, _)| member.client))
+            );
+            during(Phase::Training, || worker.train(round, hand, leads, &self.state, &inbox))
+        };
         let reports = world.collect(self.worker.as_ref().map(train).transpose()?.unwrap_or_default())?;
         if world.size() > 1 {
             for (&(_, rank), row) in clients.iter().zip(0..).filter(|_| self.method.gathers()) {
@@ -279,18 +295,22 @@ impl<'a> Federation<'a> {
     }
 
     fn score_split(&self, split: Split) -> Result<Vec<Tally>> {
+        let _doing =
+            activity::begin(format!("scoring the {} data", split.name()), self.population.held_out[split as usize - 1]);
         self.score(|worker| vec![self.own_part(worker.learner.dataset.examples.get(split)).collect()])
     }
 
     fn score_clients(&self) -> Result<Vec<Tally>> {
         let Population { examples, clients, .. } = self.population;
         let of_client = |own: &Vec<u32>| own.iter().map(|&example| &examples[example as usize]).collect();
+        let _doing = activity::begin("scoring each client", clients.validation.iter().map(Vec::len).sum());
         self.score(|_| self.own_part(&clients.validation).filter(|own| !own.is_empty()).map(of_client).collect())
     }
 
     fn score_personal(&self, index: &Index) -> Result<Vec<Tally>> {
         let Population { examples, clients, .. } = self.population;
         let scored = Vec::from_iter(clients.validation.iter().enumerate().filter(|(_, own)| !own.is_empty()));
+        let _doing = activity::begin("scoring each client's own model", clients.validation.iter().map(Vec::len).sum());
         let of_worker = |worker: &Worker| {
             let of_client = |&(client, own): &(usize, &Vec<u32>)| {
                 worker.evaluate_personal(
@@ -344,7 +364,8 @@ impl Rounds for Federation<'_> {
         self.new_leads = reports.iter().flat_map(|report| report.leads.clone()).collect();
         self.state.note_leads(&self.new_leads, self.population.examples.len());
 
-        let (discarded, traffic) = self.conclude(&cohort, &reports, inbox).with_context(|| format!("round {round}"))?;
+        let (discarded, traffic) = during(Phase::Aggregation, || self.conclude(&cohort, &reports, inbox))
+            .with_context(|| format!("round {round}"))?;
         let held: Index = reports
             .iter()
             .filter(|report| !report.held.is_empty())

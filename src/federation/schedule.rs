@@ -3,26 +3,32 @@
 use std::f64::consts::PI;
 use std::num::NonZeroUsize;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::Value;
 
 use crate::settings::{Amount, NonNegative};
 
 /// The choice of `client.schedule` and of `client.step_schedule`.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Schedule {
+    /// The same rate after the warm-up.
     Constant {
+        /// How long the rate rises at first.
         #[serde(default, deserialize_with = "none_if_zero")]
         warmup: Option<Amount>,
     },
+    /// Falls in a straight line.
     Linear(Decay),
+    /// Falls along half a cosine.
     Cosine(Decay),
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Decay {
+    /// How long the rate rises at first.
     #[serde(deserialize_with = "none_if_zero")]
     warmup: Option<Amount>,
     /// The rate that it falls to.

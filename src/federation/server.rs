@@ -3,6 +3,7 @@
 //! SGD with momentum is FedAvgM (Hsu et al., 2019, arXiv:1909.06335). The others are FedAdagrad, FedYogi and FedAdam
 //! (Reddi et al., 2021, arXiv:2003.00295, algorithm 2), which have no bias correction. The default is FedAvg.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
@@ -13,41 +14,52 @@ use crate::settings::{Fraction, NonNegative, Positive, choice};
 const MEAN: &str = "server_mean";
 const SQUARE: &str = "server_square";
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ServerSettings {
+    /// What moves the model by the clients' combined change.
     #[serde(with = "choice")]
+    #[schemars(with = "choice::Kinds<Rule>")]
     optimizer: Rule,
+    /// Without a value: 1 for sgd, and else 0.01, or 0.001 for a pretrained model.
     lr: Option<NonNegative>,
     /// The paper's beta 1, for the adaptive optimizers.
     momentum: Option<Fraction>,
+    /// A client's weight in the mean.
     pub(super) weighting: Option<Weighting>,
 }
 
 /// A client's weight in the mean.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Weighting {
     Examples,
     Equal,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 enum Rule {
+    /// Gradient descent, with `momentum` if that is set.
     Sgd {},
+    /// FedAdagrad.
     Adagrad {
+        /// Added to the root of the second moment, which starts at its square.
         #[serde(default = "usual_tau")]
         tau: Positive,
     },
+    /// FedYogi.
     Yogi(Smoothing),
+    /// FedAdam.
     Adam(Smoothing),
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Smoothing {
+    /// Of the second moment.
     beta2: Fraction,
+    /// Added to the root of the second moment, which starts at its square.
     tau: Positive,
 }
 

@@ -10,8 +10,9 @@ use tch::{Device, Tensor};
 use super::leads::Leads;
 use super::stages::attacks::Reach;
 use super::{Group, Held, Member, Memory, Method, Population, State, Store, Trained, batches};
+use crate::activity::{Phase, during};
 use crate::compute::{Changes, Frozen, Plain};
-use crate::task::{Evaluator, Example, Learner, Pick, Reference, Tally};
+use crate::task::{Evaluator, Example, Learner, Pick, Reference, Tally, Verdict};
 
 /// On a CPU a group only saves the overhead of calls, and only while it stays in cache.
 const GROUP_BYTES_ON_CPU: usize = 16 << 20;
@@ -182,9 +183,8 @@ impl<'a> Worker<'a> {
         let mut picks: Vec<Pick> = sets.iter().enumerate().flat_map(of_set).collect();
         self.refer(picks.iter_mut());
         let weights = Plain::new(&learner.model.layout, &self.frozen, &state.values.to(learner.device));
-        self.evaluator.assess(learner, &picks, &weights, |pick, verdict| {
-            learner.count(pick.example, &verdict, &mut tallies[pick.owner])
-        })?;
+        let count = |pick: &Pick, verdict: Verdict| learner.count(pick.example, &verdict, &mut tallies[pick.owner]);
+        during(Phase::Evaluation, || self.evaluator.assess(learner, &picks, &weights, count))?;
         Ok(tallies)
     }
 

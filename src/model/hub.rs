@@ -10,7 +10,8 @@ use super::adapter::peft;
 use super::architectures::BUILT_IN;
 use super::pretrained::{CONFIG, Pretrained};
 use super::{stored, tokenizer};
-use crate::data::hub::{GATED, explain, is_name, is_offline, not_cached};
+use crate::activity;
+use crate::data::hub::{Download, GATED, explain, is_name, is_offline, not_cached};
 
 /// The folder of the model's files. What is cached is used as it is, so that runs repeat and need no network.
 pub fn fetch(id: &str, with_weights: bool) -> Result<PathBuf> {
@@ -63,7 +64,8 @@ impl Repository {
     fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         let get = |cached: bool| {
             let request = self.client.download_file().filename(name).maybe_revision(self.revision.clone());
-            request.local_files_only(cached).send()
+            let _doing = activity::begin(format!("downloading {name} of {}", self.client.repo_path()), 0);
+            request.local_files_only(cached).progress(Download::default()).send()
         };
         let found = match get(true) {
             Err(HFError::LocalEntryNotFound { .. }) if !is_offline() => {

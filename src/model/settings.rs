@@ -1,5 +1,6 @@
 //! The `model` part of an experiment.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::adapter::Adapter;
@@ -8,7 +9,7 @@ use crate::compute::{Precision, Quantisation};
 use crate::data::Name;
 use crate::settings::{Fraction, choice};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ModelSettings {
     /// A built-in model, a TorchScript file, a folder, or a Hugging Face id. The last two may be an adapter's.
@@ -17,8 +18,11 @@ pub struct ModelSettings {
     pub base: Option<String>,
     /// For a model of text that has no tokenizer: the folder or Hugging Face id of a model whose tokenizer it takes.
     pub tokenizer: Option<String>,
+    /// Without one, every weight trains.
     #[serde(default, with = "choice")]
+    #[schemars(with = "Option<choice::Kinds<Adapter>>")]
     pub adapter: Option<Adapter>,
+    /// The type that layers compute in.
     #[serde(default)]
     pub precision: Precision,
     /// Of the frozen weights of the blocks' linear layers.

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -44,4 +45,16 @@ pub fn sync(path: &Path) -> io::Result<()> {
         }
         result => result,
     }
+}
+
+/// For a file that can be made again. It is not synced, and several processes may write it at once.
+pub fn publish(path: &Path, text: &str) -> Result<()> {
+    let write = || {
+        let folder = path.parent().unwrap_or(path);
+        fs::create_dir_all(folder)?;
+        let draft = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder)?;
+        fs::write(&draft, text)?;
+        anyhow::Ok(drop(draft.persist(path)?))
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }

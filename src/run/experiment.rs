@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -16,40 +17,60 @@ use crate::federation::{ClientSettings, Kinds, Method, MethodSettings, Selection
 use crate::model::ModelSettings;
 use crate::settings::{self, Amount, Choice, choice};
 
-/// Each part's settings are defined beside that part.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// An experiment of fedmpi.
+// Each part's settings are defined beside that part.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Experiment {
+    /// What the model learns.
     pub task: Choice,
+    /// Decides all that is random.
     #[serde(default)]
     pub seed: Seed,
+    /// How many there are.
     #[serde(default = "usual_rounds")]
     pub rounds: NonZeroUsize,
+    /// The size of a cohort.
     #[serde(default)]
     pub clients_per_round: Amount,
+    /// How a cohort is drawn. Without a value: uniform, or poisson under `privacy`.
     #[serde(default, with = "choice")]
+    #[schemars(with = "Option<choice::Kinds<Selection>>")]
     pub selection: Option<Selection>,
     /// Rounds between evaluations. The last round is always evaluated, unless this is zero.
     #[serde(default = "every_round")]
     pub evaluate_every: usize,
     /// The most clients that a worker trains in one pass. If not given, it follows from the device.
     pub group_size: Option<NonZeroUsize>,
+    /// The files, and the fields to take from them.
     pub data: DataSettings,
+    /// How the training examples are dealt to clients. Without a value: the data's own clients, or else iid.
     #[serde(default, with = "choice")]
+    #[schemars(with = "Option<choice::Kinds<Partition>>")]
     pub partition: Option<Partition>,
+    /// What is trained.
     pub model: ModelSettings,
+    /// How each client trains.
     #[serde(default)]
     pub client: ClientSettings,
+    /// What clients and the server do in a round.
     #[serde(default = "usual_algorithm")]
     pub algorithm: Choice,
+    /// How the clients' combined change moves the model.
     #[serde(default)]
     pub server: ServerSettings,
+    /// How updates are combined.
     #[serde(default = "usual_aggregator")]
     pub aggregator: Choice,
+    /// What Byzantine clients do.
     pub attack: Option<Choice>,
+    /// Differential privacy for whole clients.
     pub privacy: Option<PrivacySettings>,
+    /// Sending less than the whole update.
     #[serde(default, with = "choice")]
+    #[schemars(with = "Option<choice::Kinds<Compression>>")]
     pub compression: Option<Compression>,
+    /// When to save, and which models to keep.
     #[serde(default)]
     pub checkpoint: CheckpointSettings,
 }
@@ -81,7 +102,7 @@ impl Experiment {
             if path.starts_with(hub::SCHEME) {
                 return path.to_owned();
             }
-            let base = if overrides.iter().any(|set| set.gives(key)) { Path::new(".") } else { &folder };
+            let base = overrides.iter().rfind(|set| set.gives(key)).map_or(&folder, |set| &set.folder);
             let path = match (path.strip_prefix("~"), std::env::home_dir()) {
                 (Ok(rest), Some(home)) => home.join(rest),
                 _ => base.join(path),
@@ -178,7 +199,7 @@ impl Experiment {
     }
 }
 
-pub(super) fn parse_yaml(text: &str) -> Result<Value> {
+pub(in crate::run) fn parse_yaml(text: &str) -> Result<Value> {
     settings::check_yaml(text)?;
     let mut yaml: serde_yaml::Value = serde_yaml::from_str(text)?;
     yaml.apply_merge()?;

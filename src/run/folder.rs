@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -17,10 +17,17 @@ use super::identity::Identity;
 use super::lock::Lock;
 use super::plan::{Parts, Plan};
 use super::record::Record;
+use super::report;
+use super::summary::Summary;
+use super::tensorboard::Events;
+use crate::activity::{self, Times};
+use crate::cluster::Seat;
 use crate::compute::Layout;
 use crate::federation::{Index, Journal, State, split};
 use crate::model::Model;
 
+const REPORT_INTERVAL: Duration = Duration::from_secs(120);
+pub const CONFIG: &str = "config.yaml";
 pub const MODEL: &str = "model";
 const BEST_MODEL: &str = "models/best";
 pub const METRICS: &str = "metrics.jsonl";
@@ -31,8 +38,11 @@ pub struct RunFolder {
     checkpoints: Checkpoints,
     layout: Layout,
     metrics: File,
+    events: Events,
+    summary: Summary,
     saved: Manifest,
     saved_at: Instant,
+    reported_at: Instant,
     /// The last complete round, and the state after it.
     round: usize,
     state: State,
@@ -53,6 +63,7 @@ impl RunFolder {
         identity: &Identity,
         plan: &Plan,
         Parts { model, method, .. }: &Parts,
+        seats: &[Seat],
     ) -> Result<(Self, Vec<Record>)> {
         let checkpoints = checkpoints_in(path);
         let lock = fs::create_dir_all(&checkpoints.0)
@@ -92,7 +103,7 @@ impl RunFolder {
         let clients =
             ClientFiles::open(checkpoints.client_store(), &[&manifest.clients, &earlier_clients], keeps_state)?;
         durable::replace_text(&path.join("partition.json"), &plan.partition_file)?;
-        durable::replace_text(&path.join("config.yaml"), &identity.experiment.to_yaml()?)?;
+        durable::replace_text(&path.join(CONFIG), &identity.experiment.to_yaml()?)?;
         let metrics = File::options().create(true).append(true).open(path.join(METRICS));
         let metrics = metrics
             .and_then(|file| file.set_len(metrics_length as u64).map(|()| file))
@@ -106,8 +117,11 @@ impl RunFolder {
             checkpoints,
             layout,
             metrics,
+            events: Events::open(path, &records)?,
+            summary: Summary::begin(path, plan, seats)?,
             saved: manifest,
             saved_at: Instant::now(),
+            reported_at: Instant::now(),
             round,
             state,
             is_split,
@@ -142,9 +156,22 @@ impl RunFolder {
         self.saved.is_finished()
     }
 
-    /// Lets another job in, once the run is finished.
-    pub fn release(&mut self) {
+    /// Ends this job's work on the run, which is finished or has diverged, and lets another job in.
+    pub fn conclude(&mut self, times: &[Times], divergence: Option<&anyhow::Error>) -> Result<()> {
+        self.store(!self.moves_in_place)?;
+        self.summary.diverged = divergence.map(|error| format!("{error:#}"));
+        self.summary.write(&self.path, |rank| times[rank])?;
+        report::write_page(&self.path);
         self.lock.release();
+        Ok(())
+    }
+
+    /// Reading all the metrics takes time, so it is not done at every checkpoint.
+    fn refresh_report(&mut self) -> Result<()> {
+        self.reported_at = Instant::now();
+        self.summary.write(&self.path, |rank| if rank == 0 { activity::spent() } else { activity::spent_by(rank) })?;
+        report::write_page(&self.path);
+        Ok(())
     }
 
     /// Records a complete round, and saves if that is due.
@@ -152,6 +179,7 @@ impl RunFolder {
         self.lock.confirm()?;
         let line = serde_json::to_string(record)? + "\n";
         self.metrics.write_all(line.as_bytes()).with_context(|| cannot_write_metrics(&self.path))?;
+        self.events.add(record)?;
         (self.round, self.state) = (record.round, state.to(state.values.device()));
         self.clients.add_round(held, self.saved.round)?;
 
@@ -169,12 +197,16 @@ impl RunFolder {
             self.store(true)?;
             self.write_models(model)?;
         }
-        Ok(())
+        if self.reported_at.elapsed() >= REPORT_INTERVAL { self.refresh_report() } else { Ok(()) }
     }
 
     /// Saves the last complete round, unless it is saved already, while the next may be under way.
     pub fn save(&mut self) -> Result<()> {
-        self.store(!self.moves_in_place)
+        // A finished or diverged run has been let go of.
+        if self.lock.is_released() {
+            return Ok(());
+        }
+        self.store(!self.moves_in_place).and_then(|()| self.refresh_report())
     }
 
     fn store(&mut self, with_values: bool) -> Result<()> {

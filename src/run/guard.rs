@@ -6,39 +6,43 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::folder::RunFolder;
-use crate::cluster::{self, Interruption};
+use crate::cluster::{self, Interruption, World};
 
-/// The run folder, shared with the threads that end a job.
+/// The run folder that this rank holds, if any, shared with the threads that end a job.
 #[derive(Clone, Default)]
-pub struct GuardedFolder(Arc<Mutex<State>>);
+pub struct Guard(Arc<Mutex<State>>);
 
 #[derive(Default)]
-enum State {
-    #[default]
-    Unopened,
-    Open(Box<RunFolder>),
+struct State {
+    folder: Option<RunFolder>,
     /// The job is ending, and no further round may be recorded.
-    Closed,
+    is_closed: bool,
+    /// Whether the job completed a round in a folder that it has let go of.
+    has_advanced: bool,
 }
 
-impl GuardedFolder {
-    pub fn guard(&self, time_limit: Option<Duration>) {
-        let (interrupted, failed) = (self.clone(), self.clone());
-        cluster::on_interruption(time_limit, move |interruption| interrupted.interrupt(interruption));
+impl Guard {
+    /// Every rank calls this once. A job of one run is past stopping once that run is finished.
+    pub fn start(world: &World, time_limit: Option<Duration>, is_one_run: bool) -> Self {
+        let guard = Self::default();
+        let (interrupted, failed) = (guard.clone(), guard.clone());
+        if world.is_root() {
+            cluster::on_interruption(time_limit, move |interruption| interrupted.interrupt(interruption, is_one_run));
+        }
         // The failure has been told, and a second message would only hide it.
         cluster::on_failure(move || drop(failed.lock().close()));
+        guard
     }
 
-    pub fn set(&self, folder: RunFolder) {
+    pub(super) fn set(&self, folder: RunFolder) {
         let mut state = self.lock();
-        if matches!(*state, State::Unopened) {
-            *state = State::Open(Box::new(folder));
-        }
+        state.has_advanced |= state.folder.as_ref().is_some_and(RunFolder::has_advanced);
+        state.folder = Some(folder).filter(|_| !state.is_closed);
     }
 
     /// If the job is ending, this waits for that instead.
-    pub fn with<T>(&self, act: impl FnOnce(&mut RunFolder) -> T) -> T {
-        if let State::Open(folder) = &mut *self.lock() {
+    pub(super) fn with<T>(&self, act: impl FnOnce(&mut RunFolder) -> T) -> T {
+        if let Some(folder) = &mut self.lock().folder {
             return act(folder);
         }
         loop {
@@ -50,19 +54,21 @@ impl GuardedFolder {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn interrupt(&self, interruption: Interruption) {
-        let saved = match &mut *self.lock() {
-            State::Open(folder) if folder.is_finished() => return,
-            State::Closed => return,
-            state => state.close(),
+    fn interrupt(&self, interruption: Interruption, is_one_run: bool) {
+        let (saved, has_advanced) = match &mut *self.lock() {
+            state if state.is_closed || is_one_run && state.folder.as_ref().is_some_and(RunFolder::is_finished) => {
+                return;
+            }
+            state => (state.close(), state.has_advanced),
         };
         match saved {
+            Ok(None) if interruption.requeues() && !has_advanced => cluster::fail(&format!(
+                "{interruption} came before this job had completed a round, so another like it would not either; give it more time"
+            )),
+            Ok(_) if !is_one_run => log::info!("stopped by {interruption}; the same command carries on"),
             Ok(Some(round)) => log::info!(
                 "stopped by {interruption}; round {round} is saved, and the same command carries on from there"
             ),
-            Ok(None) if interruption.requeues() => cluster::fail(&format!(
-                "{interruption} came before this job had completed a round, so another like it would not either; give it more time"
-            )),
             Ok(None) => {}
             Err(error) => cluster::fail(&format!("{error:#}")),
         }
@@ -73,9 +79,8 @@ impl GuardedFolder {
 impl State {
     /// Saves, and lets go of the folder. It gives the last round, if this job completed any.
     fn close(&mut self) -> Result<Option<usize>> {
-        match std::mem::replace(self, Self::Closed) {
-            Self::Open(mut folder) if folder.has_advanced() => folder.save().map(|()| Some(folder.round())),
-            _ => Ok(None),
-        }
+        self.is_closed = true;
+        let folder = self.folder.take().filter(RunFolder::has_advanced);
+        folder.map(|mut folder| folder.save().map(|()| folder.round())).transpose()
     }
 }

@@ -14,7 +14,7 @@ use crate::data::{self, DataSettings, HeldOut, Partition};
 use crate::model::Source;
 
 /// These change no result, beyond rounding and which rounds have scores.
-const FREE_KEYS: [&str; 9] = [
+pub const FREE_KEYS: [&str; 9] = [
     "evaluate_every",
     "group_size",
     "algorithm.cuts",
@@ -79,19 +79,27 @@ impl Identity {
 
     /// By dotted key, with digests in place of paths.
     fn settings(&self) -> Result<BTreeMap<String, String>> {
-        fn flatten(key: &str, value: &Value, into: &mut BTreeMap<String, String>) {
-            let Value::Object(entries) = value else { return drop(into.insert(key.to_owned(), value.to_string())) };
-            for (name, value) in entries {
-                let inner = if name == "kind" { key.to_owned() } else { format!("{key}.{name}") };
-                flatten(inner.trim_start_matches('.'), value, into);
-            }
-        }
-        let mut settings = BTreeMap::new();
-        flatten("", &self.experiment.tree()?, &mut settings);
+        let mut settings = BTreeMap::from_iter(
+            flattened(&self.experiment.tree()?).into_iter().map(|(key, value)| (key, value.to_string())),
+        );
         settings.retain(|key, value| key != "data.split" || value.trim_matches('"') != data::NO_SPLIT);
         settings.extend(self.contents.clone());
         Ok(settings)
     }
+}
+
+/// By dotted key, in the tree's order. A choice's own key has its kind.
+pub fn flattened(tree: &Value) -> Vec<(String, Value)> {
+    let of_entry = |(name, value): (&String, &Value)| {
+        let under =
+            |(key, value): (String, Value)| (if key == "kind" { name.clone() } else { format!("{name}.{key}") }, value);
+        if value.is_object() {
+            flattened(value).into_iter().map(under).collect()
+        } else {
+            vec![(name.clone(), value.clone())]
+        }
+    };
+    tree.as_object().into_iter().flatten().flat_map(of_entry).collect()
 }
 
 pub fn data_contents(settings: &DataSettings) -> Result<Contents> {

@@ -1,21 +1,23 @@
 //! A job, from the experiment file to the trained model.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
 use super::earlier::Earlier;
 use super::folder::{MODEL, RunFolder, checkpoints_in};
-use super::guard::GuardedFolder;
+use super::guard::Guard;
 use super::identity::Identity;
 use super::plan::{Parts, Plan};
+use super::report;
 use super::{Experiment, Override, Overview, Record, Registries, parties};
+use crate::activity;
 use crate::cluster::{Seat, World};
 use crate::data::Split;
-use crate::federation::{Federation, Index, Room, Rounds, State, Store, Worker};
+use crate::federation::{Diverged, Federation, Index, Room, Rounds, State, Store, Worker};
 use crate::task::{Learner, Tally};
 
 /// Hears, on rank 0, how the job goes.
@@ -61,17 +63,17 @@ impl Job<'_> {
         Ok(Overview::new(&plan, &parts, earlier.map_or(0, |earlier| earlier.records.len())))
     }
 
-    /// Every rank calls this. After an error, the caller must end the whole job.
+    /// Every rank calls this. After an error, the caller must end the whole job. If training diverges, rank 0 gets that
+    /// error as the result, and all ranks can go on.
     pub fn run(
         &self,
         world: &World,
         seat: &Seat,
-        time_limit: Option<Duration>,
+        guard: &Guard,
         observer: &mut dyn Observer,
-    ) -> Result<()> {
-        let (folder, mut identity, mut split) = (GuardedFolder::default(), None, None);
+    ) -> Result<Option<anyhow::Error>> {
+        let (mut identity, mut split) = (None, None);
         let task = world.share(|| {
-            folder.guard(time_limit);
             let plan = Plan::new(self.file, self.overrides, self.registries)?;
             let identity = identity.insert(Identity::of(&plan.experiment, &plan.source)?);
             let finished =
@@ -79,6 +81,9 @@ impl Job<'_> {
             if let Some(last) = finished.as_ref().and_then(|earlier| earlier.records.last()) {
                 log::info!("the run is finished already; raise `rounds` to extend it");
                 observer.finished(last, &self.output.join(MODEL));
+                if !self.output.join(report::PAGE).exists() {
+                    report::write_page(&self.output);
+                }
                 return Ok(Task::Nothing);
             }
             let store = checkpoints_in(&std::path::absolute(&self.output)?).client_store();
@@ -87,9 +92,11 @@ impl Job<'_> {
                 None => Task::Train(Box::new(plan), store),
             })
         })?;
-        let root = identity.map(|identity| Root { output: &self.output, identity, folder, observer });
-        match (task, root, split) {
-            (Task::Nothing, ..) => Ok(()),
+        let seats = world.collect(seat.clone())?;
+        let root = identity.map(|identity| Root { output: &self.output, identity, guard, observer, seats });
+        activity::restart_clock();
+        let divergence = match (task, root, split) {
+            (Task::Nothing, ..) => return Ok(None),
             (Task::Train(plan, store), root, _) => self.federate(&plan, store, world, seat, root),
             (Task::Follow(_), Some(root), Some((plan, brief))) => {
                 let parts = plan.parts(self.registries)?;
@@ -98,11 +105,24 @@ impl Job<'_> {
                     parties::lead((&brief, &shares), &plan, &parts, world, seat, state, index)
                 })
             }
-            (Task::Follow(brief), ..) => parties::follow(&serde_json::from_str(&brief)?, world, seat),
+            (Task::Follow(brief), ..) => parties::follow(&serde_json::from_str(&brief)?, world, seat).map(|()| None),
+        }?;
+        let times = world.collect(activity::spent())?;
+        if world.is_root() {
+            guard.with(|folder| folder.conclude(&times, divergence.as_ref()))?;
         }
+        Ok(divergence)
     }
 
-    fn federate(&self, plan: &Plan, store: Store, world: &World, seat: &Seat, root: Option<Root>) -> Result<()> {
+    fn federate(
+        &self,
+        plan: &Plan,
+        store: Store,
+        world: &World,
+        seat: &Seat,
+        root: Option<Root>,
+    ) -> Result<Option<anyhow::Error>> {
+        let loading = activity::begin("loading the model", 0);
         let parts = plan.parts(self.registries)?;
         let (works, devices) = (!world.is_root() || world.size() == 1, seat.devices());
         let converted = world.once_a_host(works && devices == [Device::Cpu], || parts.model.converted_weights())?;
@@ -119,6 +139,7 @@ impl Job<'_> {
                 Room { group_size, gpu_memory: seat.gpu_memory },
             )
         });
+        drop(loading);
         let federation = |state: &State, index: &Index| {
             Federation::new(
                 world,
@@ -132,7 +153,7 @@ impl Job<'_> {
         };
         let Some(root) = root else {
             let values = Tensor::empty([parts.model.layout.trainable_values()], (Kind::Float, Device::Cpu));
-            return federation(&State::new(values), &Index::new())?.serve();
+            return federation(&State::new(values), &Index::new())?.serve().map(|()| None);
         };
         plan.warn_of_idle_workers(world.size());
         root.drive(plan, &parts, federation)
@@ -143,7 +164,8 @@ impl Job<'_> {
 struct Root<'a> {
     output: &'a Path,
     identity: Identity,
-    folder: GuardedFolder,
+    guard: &'a Guard,
+    seats: Vec<Seat>,
     observer: &'a mut dyn Observer,
 }
 
@@ -154,22 +176,24 @@ impl Root<'_> {
         plan: &Plan,
         parts: &Parts,
         resume: impl FnOnce(&State, &Index) -> Result<R>,
-    ) -> Result<()> {
-        let Self { output, identity, folder, observer } = self;
-        let (opened, mut records) = RunFolder::open(output, &identity, plan, parts)?;
+    ) -> Result<Option<anyhow::Error>> {
+        let Self { output, identity, guard, observer, seats } = self;
+        let (opened, mut records) = RunFolder::open(output, &identity, plan, parts, &seats)?;
         let (done, mut rounds) = (opened.round(), resume(opened.state(), opened.index())?);
-        folder.set(opened);
+        guard.set(opened);
         observer.began(&Overview::new(plan, parts, done));
         let mut last = records.pop();
         for round in done + 1..=plan.experiment.rounds.get() {
-            let (record, held) = play(&mut rounds, plan, parts, round)?;
-            folder.with(|folder| folder.add_round(&record, rounds.state(), &held, &parts.model))?;
+            let (record, held) = match play(&mut rounds, plan, parts, round) {
+                Err(error) if error.is::<Diverged>() => return rounds.finish().map(|()| Some(error)),
+                played => played?,
+            };
+            let _doing = activity::begin("saving", 0);
+            guard.with(|folder| folder.add_round(&record, rounds.state(), &held, &parts.model))?;
             observer.finished_round(last.insert(record));
         }
         observer.finished(&last.expect("a run has a round"), &output.join(MODEL));
-        rounds.finish()?;
-        folder.with(RunFolder::release);
-        Ok(())
+        rounds.finish().map(|()| None)
     }
 }
 
@@ -178,11 +202,9 @@ fn play(federation: &mut impl Rounds, plan: &Plan, parts: &Parts, round: usize) 
     let (began, trained) = (Instant::now(), federation.train(round)?);
     let mut record = Record::new(&trained, &parts.method, &plan.population());
     let scores = |tally: &Tally, name: &str| {
-        ensure!(
-            tally.loss().is_finite(),
-            "round {round}: the {name} loss is no longer finite; {}",
-            parts.method.remedy()
-        );
+        if !tally.loss().is_finite() {
+            return Err(parts.method.diverged(format!("round {round}: the {name} loss is no longer finite")));
+        }
         Ok([vec![("loss", tally.loss())], parts.trainer.metrics(tally, &plan.dataset.classes)].concat())
     };
     if plan.experiment.evaluates(round) {

@@ -72,6 +72,10 @@ impl Lock {
         Ok(())
     }
 
+    pub fn is_released(&self) -> bool {
+        self.renewer.is_none()
+    }
+
     pub fn release(&mut self) {
         if let Some((release, renewer)) = self.renewer.take() {
             drop(release);

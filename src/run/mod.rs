@@ -15,15 +15,22 @@ mod overview;
 mod parties;
 mod plan;
 mod record;
+pub mod report;
 mod saving;
+pub mod schema;
+mod summary;
+mod sweep;
+mod tensorboard;
 mod trained;
 
 pub use experiment::Experiment;
+pub use guard::Guard;
 pub use job::{Job, Observer};
 pub use overrides::Override;
 pub use overview::Overview;
 pub use record::Record;
 pub use saving::CheckpointSettings;
+pub use sweep::{Schedule, Share, Sweep};
 pub use trained::{Assessment, Trained};
 
 use crate::federation::Kinds;

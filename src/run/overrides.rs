@@ -1,5 +1,6 @@
 //! `--set KEY=VALUE`.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,6 +19,8 @@ const ALTERNATIVES: [[&str; 2]; 2] = [["epochs", "steps"], ["noise_multiplier", 
 pub struct Override {
     path: Vec<String>,
     value: Value,
+    /// What a path in the value is relative to.
+    pub(super) folder: PathBuf,
 }
 
 impl FromStr for Override {
@@ -25,17 +28,21 @@ impl FromStr for Override {
 
     fn from_str(text: &str) -> Result<Self> {
         let (key, value) = text.split_once('=').context("expected KEY=VALUE, such as client.lr=0.1")?;
-        let path: Vec<String> = key.trim().split('.').map(String::from).collect();
-        ensure!(path.iter().all(|part| !part.is_empty()), "expected a key such as client.lr before the `=`");
-        Ok(Self {
-            path,
-            value: parse_yaml(value)
-                .context("the value is not YAML; put quotes around text, inside the shell's own")?,
-        })
+        Self::new(
+            key,
+            parse_yaml(value).context("the value is not YAML; put quotes around text, inside the shell's own")?,
+            ".".into(),
+        )
     }
 }
 
 impl Override {
+    pub(super) fn new(key: &str, value: Value, folder: PathBuf) -> Result<Self> {
+        let path: Vec<String> = key.trim().split('.').map(String::from).collect();
+        ensure!(path.iter().all(|part| !part.is_empty()), "expected a key such as client.lr before the `=`");
+        Ok(Self { path, value, folder })
+    }
+
     /// Whether it sets the dotted `key`, or something that holds it.
     pub(super) fn gives(&self, key: &str) -> bool {
         key.split('.').zip(&self.path).all(|(a, b)| a == b)
@@ -46,7 +53,7 @@ pub(super) fn apply(tree: &mut Value, overrides: &[Override]) -> Result<()> {
     // Kinds go first, so that a new kind does not drop settings that were given with it.
     let mut overrides: Vec<&Override> = overrides.iter().collect();
     overrides.sort_by_key(|set| set.path.len() - usize::from(set.path.last().is_some_and(|last| last == "kind")));
-    for Override { path, value } in overrides {
+    for Override { path, value, .. } in overrides {
         let (last, parents) = path.split_last().expect("a key has a part");
         let mut entries = entries_of(tree)?;
         for part in parents {

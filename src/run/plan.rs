@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Experiment, Override, Registries};
+use crate::activity;
 use crate::data::{Partition, Split};
 use crate::federation::{Clients, Method, Population};
 use crate::model::{ImageFormat, Model, Source};
@@ -34,6 +35,7 @@ pub struct Parts {
 impl Plan {
     /// This downloads the model, if the hub's cache lacks it.
     pub fn new(file: &Path, overrides: &[Override], registries: &Registries) -> Result<Self> {
+        let _doing = activity::begin("reading the data", 0);
         let mut experiment = Experiment::load(file, overrides)?;
         let trainer = registries.tasks.build(&mut experiment.task).context("`task`")?;
         experiment.model.dropout = experiment.model.dropout.or(trainer.dropout());
@@ -95,6 +97,7 @@ impl Plan {
     pub fn population(&self) -> Population<'_> {
         Population {
             examples: self.dataset.examples.get(Split::Train),
+            held_out: [Split::Validation, Split::Test].map(|split| self.dataset.examples.get(split).len()),
             clients: &self.clients,
             settings: &self.experiment.client,
             rounds: self.experiment.rounds.get(),

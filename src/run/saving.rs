@@ -5,20 +5,22 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::record::Record;
 use crate::settings::{Positive, unknown};
 
 pub fn lower_is_better(metric: &str) -> bool {
-    ["loss", "perplexity", "error"].iter().any(|end| metric.ends_with(end))
+    metric.split('_').any(|word| ["loss", "perplexity", "error"].contains(&word))
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CheckpointSettings {
     /// Rounds between saves, besides those by time.
     every: Option<NonZeroUsize>,
+    /// Between saves.
     minutes: Positive,
     /// Rounds whose model is kept.
     keep: Vec<NonZeroUsize>,

@@ -6,10 +6,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow};
+use schemars::JsonSchema;
 use serde::de::{DeserializeOwned, Error as _};
 use serde::ser::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value, json};
+
+pub use super::schema::Kinds;
+use super::schema::{choice_of, schema_of, written_schema};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Value")]
@@ -17,6 +21,9 @@ pub struct Choice {
     pub kind: String,
     pub settings: Map<String, Value>,
 }
+
+// Its registry knows the rest.
+written_schema!(Choice, {});
 
 impl Choice {
     pub fn bare(kind: &str) -> Self {
@@ -84,7 +91,8 @@ type Build<T> = Box<dyn Fn(&mut Choice) -> Result<Box<T>>>;
 
 /// The kinds that an open choice may name.
 pub struct Registry<T: ?Sized> {
-    kinds: BTreeMap<&'static str, Build<T>>,
+    /// Each with the schema of its settings.
+    kinds: BTreeMap<&'static str, (Build<T>, fn() -> Value)>,
 }
 
 impl<T: ?Sized + 'static> Registry<T> {
@@ -93,7 +101,31 @@ impl<T: ?Sized + 'static> Registry<T> {
     }
 
     /// Adds a kind whose settings are an `S`.
-    pub fn with<S: DeserializeOwned + Serialize + 'static>(
+    pub fn with<S: DeserializeOwned + Serialize + JsonSchema + 'static>(
+        self,
+        kind: &'static str,
+        build: fn(S) -> Box<T>,
+    ) -> Self {
+        let mut registry = self.with_any(kind, build);
+        registry.kinds.entry(kind).and_modify(|(_, schema)| *schema = schema_of::<S>);
+        registry
+    }
+
+    /// The schema of a choice among its kinds, which all take the settings `C` too.
+    pub fn schema<C: JsonSchema>(&self) -> Value {
+        choice_of(self.kinds.iter().map(|(name, (_, schema))| {
+            let mut form = schema();
+            schema_of::<C>()["properties"]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .for_each(|(key, common)| form["properties"][key] = common.clone());
+            (*name, form)
+        }))
+    }
+
+    /// As [`Self::with`], for settings that have no schema.
+    pub fn with_any<S: DeserializeOwned + Serialize + 'static>(
         mut self,
         kind: &'static str,
         build: fn(S) -> Box<T>,
@@ -103,7 +135,7 @@ impl<T: ?Sized + 'static> Registry<T> {
             choice.settings = settings_of(&settings)?;
             Ok(build(settings))
         };
-        self.kinds.insert(kind, Box::new(build));
+        self.kinds.insert(kind, (Box::new(build), || json!({"type": "object"})));
         self
     }
 
@@ -126,7 +158,7 @@ impl<T: ?Sized + 'static> Registry<T> {
     /// Builds what `choice` names, and fills in the settings that it left out.
     pub fn build(&self, choice: &mut Choice) -> Result<Box<T>> {
         match self.kinds.get(choice.kind.as_str()) {
-            Some(build) => build(choice),
+            Some((build, _)) => build(choice),
             None => Err(anyhow!(super::unknown("kind", &choice.kind, &self.kinds.keys().collect::<Vec<_>>()))),
         }
     }

@@ -2,6 +2,7 @@
 
 pub mod choice;
 mod numbers;
+pub mod schema;
 mod text;
 
 use anyhow::{Result, anyhow};

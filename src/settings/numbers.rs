@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::schema::{PERCENTAGE, written_schema};
+
 macro_rules! bounded {
     ($name:ident, $expected:literal, $holds:expr) => {
         #[doc = concat!("Holds ", $expected, ".")]
@@ -73,3 +75,11 @@ impl From<Amount> for Value {
         }
     }
 }
+
+written_schema!(Positive, {"title": "a number above 0", "type": "number", "exclusiveMinimum": 0});
+written_schema!(NonNegative, {"title": "a number from 0", "type": "number", "minimum": 0});
+written_schema!(Fraction, {"title": "a number from 0 to below 1", "type": "number", "minimum": 0, "exclusiveMaximum": 1});
+written_schema!(Amount, {
+    "title": "a count, a percentage or `all`",
+    "anyOf": [{"type": "integer", "minimum": 0}, {"type": "string", "pattern": PERCENTAGE}, {"const": "all"}],
+});

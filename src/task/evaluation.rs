@@ -6,6 +6,7 @@ use anyhow::Result;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Learner, Pick, Verdict};
+use crate::activity;
 use crate::compute::Weights;
 use crate::model::{Generator, Prompt, Tokenizer};
 
@@ -47,6 +48,7 @@ impl Evaluator {
         let answers = self.answers(learner, picks, weights)?;
         for places in self.batches(learner, picks) {
             let outcome = learner.evaluate(vec![places.iter().map(|&place| picks[place]).collect()], weights);
+            activity::advance(places.iter().filter(|&&place| answers[place].is_none()).count());
             let mut answers = places.iter().map(|&place| answers[place].as_deref());
             learner.verdicts(&[outcome], |pick, verdict| {
                 visit(pick, Verdict { answer: answers.next().flatten(), ..verdict })
@@ -88,7 +90,7 @@ impl Evaluator {
                 seed: model.seed,
                 most_bytes: self.cache_bytes,
             };
-            answers = generator.generate(&Vec::from_iter(prompts), drop)?.into_iter();
+            answers = generator.generate(&Vec::from_iter(prompts), activity::advance)?.into_iter();
         }
         Ok(questions().map(|question| Some(question.and_then(|_| answers.next())?.text)).collect())
     }

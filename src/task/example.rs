@@ -32,18 +32,20 @@ impl Dataset {
 
     /// Each training example's class, if each has just one.
     pub fn training_classes(&self) -> Option<Vec<u32>> {
-        let only_target = |example: &Example| match example.targets[..] {
-            [class] if !self.classes.names.is_empty() => Some(class),
-            _ => None,
-        };
-        // Where the classes are written out, they are the answers.
-        let class_of = |example: &Example| match &example.question {
-            Some(question) => {
-                self.classes.names.iter().position(|name| *name == question.answers[0]).map(|class| class as u32)
-            }
-            None => only_target(example),
-        };
-        self.examples.get(Split::Train).iter().map(class_of).collect()
+        let only = |example| if let [class] = self.classes_of(example)[..] { Some(class) } else { None };
+        self.examples.get(Split::Train).iter().map(only).collect()
+    }
+
+    /// Those that an example is labelled with, if the task has classes.
+    pub fn classes_of(&self, example: &Example) -> Vec<u32> {
+        match &example.question {
+            // Where the classes are written out, they are the answers.
+            Some(question) => Vec::from_iter(
+                self.classes.names.iter().position(|name| *name == question.answers[0]).map(|class| class as u32),
+            ),
+            None if self.classes.names.is_empty() => Vec::new(),
+            None => example.targets.clone(),
+        }
     }
 }
 

@@ -191,8 +191,11 @@ impl Run {
 
     /// A digest of each file, but for those that hold times or process numbers.
     pub fn files(&self) -> BTreeMap<String, u64> {
-        let files =
-            files_in(&self.folder).into_iter().filter(|(name, _)| name != "metrics.jsonl" && !name.contains("lock."));
+        let files = files_in(&self.folder).into_iter().filter(|(name, _)| {
+            !["metrics.jsonl", "summary.json", "report.html", "tensorboard/", "lock."]
+                .iter()
+                .any(|part| name.contains(part))
+        });
         files.map(|(name, bytes)| (name, xxhash_rust::xxh3::xxh3_64(&bytes))).collect()
     }
 

@@ -1,9 +1,14 @@
 //! The Hugging Face hub, and its cache, which Python's tools share.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow};
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError};
+
+use crate::activity;
 
 pub const SCHEME: &str = "hf://";
 
@@ -21,7 +26,8 @@ pub(super) fn fetch_data(address: &str) -> Result<PathBuf> {
     let patterns = if path.is_empty() { vec!["**".to_owned()] } else { vec![path.to_owned(), format!("{path}/**")] };
     let snapshot = |cached: bool| {
         let request = repository.snapshot_download().maybe_revision(revision.clone()).allow_patterns(patterns.clone());
-        request.local_files_only(cached).send().map(|folder| folder.join(path))
+        let _doing = activity::begin(format!("downloading {owner}/{name}"), 0);
+        request.local_files_only(cached).progress(Download::default()).send().map(|folder| folder.join(path))
     };
     // Only the hub knows whether the cache has all the files of a folder or a pattern.
     let fetched = match snapshot(true) {
@@ -61,5 +67,27 @@ pub fn explain(error: HFError, unknown: fn() -> anyhow::Error) -> anyhow::Error 
             )
         }
         other => other.into(),
+    }
+}
+
+/// Passes a download's bytes on as the progress of the work under way.
+#[derive(Default)]
+pub struct Download(Mutex<HashMap<String, [u64; 2]>>);
+
+impl ProgressHandler for Download {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let mut parts = self.0.lock().expect("no thread failed");
+        match event {
+            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
+                parts
+                    .extend(files.iter().map(|file| (file.filename.clone(), [file.bytes_completed, file.total_bytes])));
+            }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
+                *parts = [(String::new(), [*bytes_completed, *total_bytes])].into();
+            }
+            _ => {}
+        }
+        let [done, total] = [0, 1].map(|which| parts.values().map(|part| part[which] as usize).sum());
+        activity::set_progress(done, total);
     }
 }

@@ -21,6 +21,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs::{Encoding, UTF_8};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::layout::Layout;
@@ -34,7 +35,7 @@ const UNREAD_EXTENSIONS: [&str; 13] =
 const ENCODING_REMEDY: &str = "set `data.encoding` to the file's own, such as windows-1252 or utf-16";
 
 /// The `data.format` choice.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Format {
     Csv,

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use rand::seq::SliceRandom;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::groups::Groups;
@@ -21,60 +22,92 @@ use crate::settings::Positive;
 const MOST_PAIRS: usize = 200_000_000;
 
 /// The `partition` choice. Where a kind speaks of classes, they are the task's, or the values of `column`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Partition {
     /// Shuffled, and cut into parts whose sizes differ by at most one.
     Iid {
+        /// How many there are.
         #[serde(default = "usual_clients")]
         clients: NonZeroUsize,
     },
     /// Each class is cut among the clients in proportions drawn from Dirichlet(alpha, ..., alpha).
     #[serde(alias = "dirichlet_by_class")]
     Dirichlet {
+        /// How many there are.
         #[serde(default = "usual_clients")]
         clients: NonZeroUsize,
+        /// The smaller, the more skewed.
         #[serde(default = "usual_alpha")]
         alpha: Positive,
+        /// The column whose values count.
         column: Option<Name>,
     },
     /// Clients of equal size, each with a mix of classes drawn from Dirichlet(alpha times the classes' frequencies).
     DirichletByClient {
+        /// How many there are.
         #[serde(default = "usual_clients")]
         clients: NonZeroUsize,
+        /// The smaller, the more skewed.
         #[serde(default = "usual_alpha")]
         alpha: Positive,
+        /// The column whose values count.
         column: Option<Name>,
     },
     /// Random contents, in sizes drawn from Dirichlet(alpha, ..., alpha).
     Quantity {
+        /// How many there are.
         #[serde(default = "usual_clients")]
         clients: NonZeroUsize,
+        /// The smaller, the more skewed.
         #[serde(default = "usual_alpha")]
         alpha: Positive,
     },
     /// Sorted by class and cut into equal shards, of which each client gets this many.
     Shards {
+        /// How many there are.
         #[serde(default = "usual_clients")]
         clients: NonZeroUsize,
+        /// For each client.
         #[serde(default = "two")]
         shards: NonZeroUsize,
+        /// The column whose values count.
         column: Option<Name>,
     },
     /// Each client has this many classes, and each class is cut evenly among the clients that have it.
     Classes {
+        /// How many there are.
         #[serde(default = "usual_clients")]
         clients: NonZeroUsize,
+        /// For each client.
         #[serde(default = "two")]
         classes: NonZeroUsize,
+        /// The column whose values count.
         column: Option<Name>,
     },
     /// A client for each value of the column or, without one, for each file of a folder.
-    Natural { column: Option<Name>, clients: Option<NonZeroUsize> },
+    Natural {
+        /// The column that names the clients.
+        column: Option<Name>,
+        /// If given, it is checked against the data.
+        clients: Option<NonZeroUsize>,
+    },
     /// One of those in FedNLP's file of partitions, which also decides the test examples.
-    Fednlp { file: PathBuf, method: String, clients: Option<NonZeroUsize> },
+    Fednlp {
+        /// The HDF5 file.
+        file: PathBuf,
+        /// The partition's name in it.
+        method: String,
+        /// If given, it is checked against the data.
+        clients: Option<NonZeroUsize>,
+    },
     /// As a run's `partition.json` has it.
-    Saved { file: PathBuf, clients: Option<NonZeroUsize> },
+    Saved {
+        /// The JSON file.
+        file: PathBuf,
+        /// If given, it is checked against the data.
+        clients: Option<NonZeroUsize>,
+    },
 }
 
 fn usual_clients() -> NonZeroUsize {

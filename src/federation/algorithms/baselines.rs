@@ -1,6 +1,7 @@
 //! Training with no federation, below and above which the others should land.
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::fedavg::FedAvg;
@@ -8,9 +9,10 @@ use crate::compute::Descent;
 use crate::federation::{Algorithm, Group, Roster, Rows, Trained};
 
 /// One client alone, which trains in each round as it would in a federation.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Local {
+    /// Its id, from 0.
     client: usize,
 }
 
@@ -25,7 +27,7 @@ impl Algorithm for Local {
 }
 
 /// Ordinary training on all clients' data: the optimizer carries on from round to round.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Central {}
 

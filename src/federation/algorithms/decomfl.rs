@@ -5,6 +5,7 @@ use std::num::{NonZeroU16, NonZeroUsize};
 
 use anyhow::{Result, ensure};
 use rand::RngExt;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
@@ -16,18 +17,23 @@ use crate::task::Tally;
 const VELOCITY: &str = "velocity";
 const CURVATURE: &str = "curvature";
 
-#[derive(Serialize, Deserialize)]
+/// Training by forward passes alone, in which only seeds and scalars travel.
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DeComFl {
+    /// Whether a slope is measured from the point itself or from both sides.
     estimator: Estimator,
+    /// The directions of each step.
     perturbations: NonZeroU16,
     /// How far a perturbation goes.
     mu: Positive,
+    /// Changes of the rate and of the perturbations, in the order of their rounds.
     schedule: Vec<Change>,
+    /// Scale the directions by an estimate of the curvature.
     hiso: Option<Hiso>,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Estimator {
     Forward,
@@ -35,21 +41,24 @@ enum Estimator {
 }
 
 /// Each setting holds until a later change gives another.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Change {
     /// The last round before it.
     after: NonZeroUsize,
     /// On the rate that `client` gives.
     lr_factor: Option<NonNegative>,
+    /// The directions of each step from then on.
     perturbations: Option<NonZeroU16>,
 }
 
 /// HiSo (Li et al., 2025, arXiv:2506.02370): directions are divided by the root of a running mean of squared gradients.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Hiso {
+    /// Of that running mean.
     smoothing: Fraction,
+    /// Added to each square.
     epsilon: Positive,
     /// Whether each of a round's steps counts towards that mean, and not the last alone.
     every_step: bool,

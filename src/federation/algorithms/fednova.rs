@@ -3,6 +3,7 @@
 //! FedProx given `mu`.
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
@@ -11,9 +12,11 @@ use crate::compute::{Descent, Rule};
 use crate::federation::{Algorithm, Cohort, Group, Guarantee, Member, Population, Trained};
 use crate::settings::NonNegative;
 
-#[derive(Default, Serialize, Deserialize)]
+/// A client counts no more for taking more steps.
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct FedNova {
+    /// The strength of FedProx's pull.
     mu: NonNegative,
 }
 

@@ -2,14 +2,17 @@
 //! model. With `mu = 0` this is FedAvg.
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::federation::{Algorithm, Group, Rows, Trained};
 use crate::settings::NonNegative;
 
-#[derive(Serialize, Deserialize)]
+/// FedAvg with a pull towards the round's model.
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct FedProx {
+    /// The strength of the pull.
     pub mu: NonNegative,
 }
 

@@ -5,6 +5,7 @@
 //! AdamW it keeps the variates in the unit of the steps that they are estimated from.
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::compute::{Descent, Rule};
@@ -12,7 +13,8 @@ use crate::federation::{Algorithm, Group, Population, Rows, Trained, Weighting};
 
 const CONTROL: &str = "control";
 
-#[derive(Serialize, Deserialize)]
+/// Steps are corrected by control variates.
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Scaffold {}
 

@@ -9,6 +9,7 @@ use tch::{Device, Tensor};
 use super::message::{Errand, Message, Phase, Stopwatch};
 use super::packed::{Form, Packed};
 use super::party::{Leg, Party};
+use crate::activity::{self, during};
 use crate::cluster::Post;
 use crate::compute::{Descent, Seed};
 use crate::federation::{Store, batches};
@@ -98,14 +99,16 @@ impl<'a> Follower<'a> {
                     (round, batches::keys(self.brief.seed, [round, 0]), Stopwatch::start(self.party.device));
                 Vec::new()
             }
-            Message::Forward { lengths, errand, activations } => vec![self.forward(lengths, errand, &activations)],
-            Message::Backward(gradient) => self.backward(&gradient)?,
+            Message::Forward { lengths, errand, activations } => {
+                let phase =
+                    if errand == Errand::Evaluate { activity::Phase::Evaluation } else { activity::Phase::Training };
+                vec![during(phase, || self.forward(lengths, errand, &activations))]
+            }
+            Message::Backward(gradient) => during(activity::Phase::Training, || self.backward(&gradient))?,
             Message::Step(update) => {
-                self.gradients
-                    .take()
-                    .zip(update)
-                    .into_iter()
-                    .for_each(|(gradients, update)| self.party.step(gradients, update));
+                self.gradients.take().zip(update).into_iter().for_each(|(gradients, update)| {
+                    during(activity::Phase::Training, || self.party.step(gradients, update))
+                });
                 self.watch.lap(Phase::Update);
                 Vec::new()
             }

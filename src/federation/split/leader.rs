@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use rand_chacha::ChaCha8Rng;
 use tch::Tensor;
 
@@ -10,6 +10,7 @@ use super::message::{Errand, Message, Phase, Stopwatch, Update};
 use super::packed::{Form, Packed};
 use super::party::Leg;
 use super::{Brief, Party, SplitLearning, Wire};
+use crate::activity::{self, during};
 use crate::compute::{LossScale, Purpose, download};
 use crate::data::Split;
 use crate::federation::{Index, Method, Population, Round, Rounds, State, Traffic, batches};
@@ -92,11 +93,9 @@ impl<'a> Leader<'a> {
             let clipping = self.brief.descent.clip_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));
             Some(Update { factor: clipping / f64::from(scale), rate, number: self.steps_taken })
         } else {
-            ensure!(
-                self.loss_scale.as_mut().is_some_and(LossScale::lower),
-                "the gradient is no longer finite; {}",
-                self.method.remedy()
-            );
+            if !self.loss_scale.as_mut().is_some_and(LossScale::lower) {
+                return Err(self.method.diverged("the gradient is no longer finite"));
+            }
             None
         };
         self.tell_all(&Message::Step(update))?;
@@ -124,6 +123,7 @@ impl<'a> Leader<'a> {
             }
             let (batch, leg) = sent.pop_front().expect("the part was sent");
             outcomes.push(self.score(part, &batch, scale)?);
+            activity::advance(part.len());
             returning.extend(scale.map(|_| (batch, leg)));
             while returning.len() > if number + 1 == parts.len() { 0 } else { window } {
                 let (batch, leg) = returning.pop_front().expect("one is left");
@@ -199,8 +199,11 @@ impl<'a> Leader<'a> {
             .iter()
             .enumerate()
             .flat_map(|(owner, set)| set.iter().map(move |example| Pick::new(example, None, owner)));
-        let (outcomes, mut tallies) =
-            (self.pipeline(&Vec::from_iter(picks), None)?, vec![Tally::default(); sets.len()]);
+        let _doing = activity::begin("scoring", sets.iter().map(Vec::len).sum());
+        let (outcomes, mut tallies) = (
+            during(activity::Phase::Evaluation, || self.pipeline(&Vec::from_iter(picks), None))?,
+            vec![Tally::default(); sets.len()],
+        );
         self.learner.tally(&outcomes, &mut tallies);
         Ok(tallies)
     }
@@ -240,12 +243,15 @@ impl Rounds for Leader<'_> {
             .label_privacy
             .map(|privacy| privacy.protect(population.examples_of(0), classes, population.seed));
         let examples = protected.as_ref().map_or_else(|| population.examples_of(0).collect(), Vec::from_iter);
+        let _doing =
+            activity::begin(format!("round {round}, training"), population.settings.examples_a_round(examples.len()));
         let mut tallies = vec![Tally::default()];
         for (picks, rate) in batches::steps(population.settings, examples, population.seed, [round, 0], 0)
             .iter()
             .zip(population.rates(round, 0))
         {
-            let outcomes = self.step(picks, rate).map_err(|error| error.context(format!("round {round}")))?;
+            let outcomes = during(activity::Phase::Training, || self.step(picks, rate))
+                .map_err(|error| error.context(format!("round {round}")))?;
             self.learner.tally(&outcomes, &mut tallies);
         }
         self.tell_all(&Message::End)?;

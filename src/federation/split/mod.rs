@@ -12,6 +12,7 @@ mod wire;
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, bail, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::follower::{Brief, Follower};
@@ -26,7 +27,8 @@ use crate::compute::{Descent, Rule};
 use crate::model::Model;
 use crate::task::{Dataset, Trainer};
 
-#[derive(Default, Serialize, Deserialize)]
+/// One transformer, cut between a leader that has the data and followers that have its blocks.
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SplitLearning {
     /// Each follower has the blocks from one of these numbers up to the next.
@@ -35,7 +37,9 @@ pub struct SplitLearning {
     micro_batches: Option<NonZeroUsize>,
     /// For each value that crosses between the leader and a follower.
     pub bits: Option<u8>,
+    /// Send only one noisy bit of each value of the embeddings.
     embedding_privacy: Option<EmbeddingPrivacy>,
+    /// Train on labels that were changed at random.
     label_privacy: Option<LabelPrivacy>,
 }
 

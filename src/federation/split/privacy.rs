@@ -3,6 +3,7 @@
 use rand::RngExt;
 use rand::distr::StandardUniform;
 use rand_chacha::ChaCha8Rng;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
@@ -10,16 +11,17 @@ use crate::compute::{Purpose, Seed, random_vector};
 use crate::settings::NonNegative;
 use crate::task::Example;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EmbeddingPrivacy {
     /// Without it, no bit is flipped.
     epsilon: Option<NonNegative>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LabelPrivacy {
+    /// For one label.
     epsilon: NonNegative,
 }
 

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use rand::distr::StandardUniform;
 use rand_chacha::ChaCha8Rng;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
@@ -15,21 +16,25 @@ const VALUE_BYTES: usize = size_of::<f32>();
 
 /// The `compression` choice. With error feedback, a client adds what it left out last time (Stich et al., 2018,
 /// arXiv:1809.07599).
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Compression {
     /// The values of largest magnitude.
     TopK {
+        /// How many values are sent.
         #[serde(default = "usual_k")]
         k: Amount,
+        /// Whether a client adds what it left out last time.
         #[serde(default = "yes")]
         error_feedback: bool,
     },
     /// Each value is rounded at random, without bias, to even levels between its block's least and greatest.
     #[serde(alias = "quantize")]
     Quantise {
+        /// For each value, from 1 to 16.
         #[serde(default = "usual_bits")]
         bits: usize,
+        /// Whether a client adds what it left out last time.
         #[serde(default)]
         error_feedback: bool,
     },

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use rand_distr::StandardNormal;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
@@ -14,7 +15,7 @@ use crate::settings::{NonNegative, Positive};
 const NOISE_RANGE: [f64; 2] = [0.01, 1e4];
 
 /// The `privacy` part of an experiment.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PrivacySettings {
     /// The limit on the norm of a client's uplink.
@@ -24,6 +25,7 @@ pub struct PrivacySettings {
     noise_multiplier: Option<NonNegative>,
     /// What the whole run may spend.
     pub epsilon: Option<Positive>,
+    /// The probability with which epsilon may fail.
     #[serde(default = "usual_delta")]
     pub delta: Positive,
 }

@@ -6,6 +6,7 @@ pub(super) mod peft;
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub(super) use self::attach::{Adapted, PREFIX, PROMPT};
@@ -16,7 +17,7 @@ use crate::settings::{Fraction, Positive};
 const ALL_LINEAR: &str = "all-linear";
 
 /// The `model.adapter` choice.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Adapter {
     Lora(Lora),
@@ -30,10 +31,12 @@ pub enum Adapter {
 }
 
 /// LoRA (Hu et al., 2021, arXiv:2106.09685): a targeted layer gives `W x + (alpha / rank) B A x`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Lora {
+    /// Of `A` and `B`.
     pub rank: NonZeroUsize,
+    /// The addition is scaled by this over the rank.
     pub alpha: Positive,
     /// Of the input to `A`.
     pub dropout: Fraction,
@@ -41,22 +44,26 @@ pub struct Lora {
     pub rslora: bool,
     /// Ends of layer names, as in peft. If there are none, the architecture's query and value projections.
     #[serde(deserialize_with = "one_or_many")]
+    #[schemars(extend("type" = ["array", "string"]))]
     pub targets: Vec<String>,
 }
 
 /// IA3 (Liu et al., 2022, arXiv:2205.05638): each output of a targeted layer has a factor.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Ia3 {
+    /// Ends of layer names, as in peft. If there are none, the architecture's usual ones.
     #[serde(deserialize_with = "one_or_many")]
+    #[schemars(extend("type" = ["array", "string"]))]
     pub targets: Vec<String>,
     /// The targets whose inputs have the factors instead. If not given, those that end a feed-forward part.
     pub feed_forward: Option<Vec<String>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Virtual {
+    /// How many positions are learnt.
     pub tokens: NonZeroUsize,
 }
 

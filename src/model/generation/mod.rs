@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
@@ -24,15 +25,18 @@ const MOST_BEAMS: usize = 256;
 /// Prompts are read in passes of about this many tokens, whose activations stay small.
 const TOKENS_A_PASS: usize = 2048;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GenerationSettings {
+    /// The most tokens of an answer.
     pub max_new_tokens: NonZeroUsize,
-    /// Any of these three turns sampling on, unless this is zero.
+    /// This, `top_k` or `top_p` turns sampling on, unless this is zero.
     pub temperature: Option<NonNegative>,
-    /// Zero is the whole vocabulary.
+    /// Sample among this many tokens: 50 without a value, and with zero all.
     pub top_k: Option<usize>,
+    /// Sample among the fewest tokens that have this share of the probability.
     pub top_p: Option<Positive>,
+    /// Search with this many.
     pub beams: NonZeroUsize,
     /// A beam's score is divided by its length to this power.
     pub length_penalty: f64,

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tch::Tensor;
 
 use super::{Trained, spare_gpu_memory};
+use crate::activity;
 use crate::cluster::Seat;
 use crate::compute::{Frozen, Plain};
 use crate::data::{DataSettings, NO_SPLIT, Split};
@@ -16,8 +17,6 @@ use crate::run::identity::{data_contents, model_contents};
 use crate::run::{Registries, durable};
 use crate::task::{Evaluator, Learner, Metrics, Pick, Reference, Tally, Verdict};
 
-/// Examples between two reports of progress.
-const RUN: usize = 512;
 const REFERENCE: &str = "the model that the run started from, which is its reference";
 
 pub struct Assessment {
@@ -28,14 +27,13 @@ pub struct Assessment {
 }
 
 impl Trained {
-    /// On a file or, without one, on the run's test data. `progress` hears how many examples are done, and of how many.
+    /// On a file or, without one, on the run's test data.
     pub fn evaluate(
         &self,
         file: Option<&Path>,
         predictions: Option<&Path>,
         seat: &Seat,
         registries: &Registries,
-        mut progress: impl FnMut(usize, usize),
     ) -> Result<Assessment> {
         let run = self
             .run
@@ -102,7 +100,7 @@ impl Trained {
         let (mut tally, mut lines) = (Tally::default(), vec![String::new(); picks.len()]);
         with_model(&self.settings, &mut |learner, evaluator, frozen| {
             let weights = Plain::new(&learner.model.layout, frozen, &Tensor::from_slice::<f32>(&[]));
-            let mut record = |pick: &Pick, verdict: Verdict| {
+            let record = |pick: &Pick, verdict: Verdict| {
                 let (mut own, origin) = (Tally::default(), origins[pick.owner]);
                 [&mut tally, &mut own].into_iter().for_each(|tally| learner.count(pick.example, &verdict, tally));
                 let mut line = json!({"row": origin.row});
@@ -113,11 +111,8 @@ impl Trained {
                 line["loss"] = (own.loss() as f32).to_string().parse().unwrap_or_default();
                 lines[pick.owner] = format!("{line}\n");
             };
-            for (some, done) in picks.chunks(RUN).zip((0..).step_by(RUN)) {
-                progress(done, picks.len());
-                evaluator.assess(learner, some, &weights, &mut record)?;
-            }
-            Ok(())
+            let _doing = activity::begin("scoring", picks.len());
+            evaluator.assess(learner, &picks, &weights, record)
         })?;
         std::fs::create_dir_all(predictions.parent().unwrap_or(run))
             .with_context(|| format!("cannot write {}", predictions.display()))?;

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use tch::Tensor;
 
 use super::{Trained, spare_gpu_memory};
+use crate::activity;
 use crate::cluster::Seat;
 use crate::compute::{Plain, Seed};
 use crate::data::{DataSettings, Remarks, Texts};
@@ -25,7 +26,7 @@ impl Trained {
     }
 
     /// One continuation for each row of `file`, or else for each of the `typed` prompts. They are laid out as in the
-    /// model's run or, without one, by its chat template. `progress` hears how many are done, and of how many.
+    /// model's run or, without one, by its chat template.
     pub fn generate(
         &self,
         file: Option<&Path>,
@@ -33,7 +34,6 @@ impl Trained {
         settings: &GenerationSettings,
         seed: Seed,
         seat: &Seat,
-        mut progress: impl FnMut(usize, usize),
     ) -> Result<Vec<Continuation>> {
         settings.check()?;
         let (task, start) = (&self.experiment.task.kind, self.source.start(&self.settings)?);
@@ -63,14 +63,12 @@ impl Trained {
 
         let spread = &Spread::new(&model, &seat.devices());
         let weights = &Plain::new(&model.layout, &model.frozen_weights(spread, None)?, &Tensor::from_slice::<f32>(&[]));
-        let (most_bytes, mut done) = (Evaluator::cache_bytes(spare_gpu_memory(&model, seat)), 0);
+        let (most_bytes, _doing) =
+            (Evaluator::cache_bytes(spare_gpu_memory(&model, seat)), activity::begin("generating", prompts.len()));
         let generator = Generator { model: &model, spread, weights, tokenizer: &tokenizer, settings, seed, most_bytes };
         generator.generate(
             &Vec::from_iter(prompts.iter().zip(0..).map(|(tokens, key)| Prompt { tokens, key })),
-            |more| {
-                done += more;
-                progress(done, prompts.len());
-            },
+            activity::advance,
         )
     }
 }

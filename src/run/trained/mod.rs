@@ -8,7 +8,7 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 pub use self::evaluate::Assessment;
-use super::folder::{MODEL, checkpoints_in};
+use super::folder::{CONFIG, MODEL, checkpoints_in};
 use super::identity::{Contents, model_contents};
 use super::{Experiment, Override, durable};
 use crate::cluster::Seat;
@@ -16,7 +16,6 @@ use crate::compute::{Precision, Seed};
 use crate::data::DataSettings;
 use crate::model::{Model, ModelSettings, SHARD_BYTES, Source};
 
-const CONFIG: &str = "config.yaml";
 const MERGED: &str = "merged";
 
 pub struct Trained {

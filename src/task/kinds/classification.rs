@@ -1,6 +1,7 @@
 //! One class for each text, pair of texts or image.
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -27,7 +28,7 @@ pub const USUAL_LABELS: &[&str] =
     &["label", "labels", "category", "class", "intent", "sentiment", "target", "fine_label", "character"];
 
 /// One class for each text, pair of texts, image or row of numbers.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Classification {}
 

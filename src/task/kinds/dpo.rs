@@ -1,6 +1,7 @@
 //! Direct preference optimisation (Rafailov et al., 2023, arXiv:2305.18290).
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tch::Tensor;
@@ -13,9 +14,11 @@ use crate::settings::{Fraction, Positive};
 use crate::task::text::{CUT, Converted, Encoder, Prompter, convert, predicting};
 use crate::task::{Content, Dataset, Example, Metrics, PairLoss, Tally, Trainer, Verdict};
 
-#[derive(Serialize, Deserialize)]
+/// Direct preference optimisation, on pairs of replies.
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Dpo {
+    /// How strongly the model is held to its reference.
     beta: Positive,
 }
 

@@ -1,6 +1,7 @@
 //! Predicting the next token: of plain text, of a response to a prompt, or of the assistant's turns.
 
 use anyhow::{Context, Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tch::Tensor;
@@ -17,15 +18,16 @@ const LARGEST_ALPHABET: i64 = 100;
 const USUAL_TEXTS: &[&str] = &["text", "content", "sentence", "snippets"];
 
 /// Predicting the next token: of plain text, or of replies.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LanguageModel {
     /// Without a value, the replies.
     loss_on: Option<LossOn>,
+    /// Evaluate by generated answers too.
     generation: Option<GenerationSettings>,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum LossOn {
     Replies,

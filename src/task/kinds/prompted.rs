@@ -1,6 +1,7 @@
 //! Classification by a language model: the class is that of the label word that best follows a prompt.
 
 use anyhow::{Context, Result, bail, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -38,7 +39,8 @@ const BUILT_IN: [(&str, &str, Words); 7] = [
     ("multirc", "{paragraph}\nQuestion: {question}\nIs \"{answer}\" a right answer? Yes or No?\nAnswer:", NO_YES),
 ];
 
-#[derive(Serialize, Deserialize)]
+/// Classification by the label word that best follows a prompt.
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PromptedClassification {}
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -18,7 +19,7 @@ const USUAL_WORDS: &[&str] = &["tokens", "words", "text", "sentence"];
 const USUAL_TAGS: &[&str] = &["tags", "ner_tags", "labels", "label", "upos"];
 
 /// One tag for each word.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Tagging {}
 

@@ -3,6 +3,7 @@
 
 use std::num::NonZeroUsize;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
@@ -13,10 +14,11 @@ use super::{Aggregator, ascending, distances_from};
 const SMOOTHING: f64 = 1e-6;
 const LEAST_MOVE: f64 = 1e-4;
 
-#[derive(Serialize, Deserialize)]
+/// The point with the least sum of distances to the updates.
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GeometricMedian {
-    /// At most.
+    /// Of Weiszfeld's rule, at most.
     iterations: NonZeroUsize,
 }
 

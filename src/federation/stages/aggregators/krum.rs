@@ -2,12 +2,14 @@
 
 use std::num::NonZeroU32;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 use super::{Aggregator, ascending, distances, indices};
 
-#[derive(Serialize, Deserialize)]
+/// The update that lies closest to its neighbours.
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Krum {}
 
@@ -21,7 +23,8 @@ impl Aggregator for Krum {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+/// The mean of the updates that lie closest to their neighbours.
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MultiKrum {
     /// How many of the best to average. If not given, all but as many as there are attackers.

@@ -7,6 +7,7 @@ mod sorted;
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
@@ -38,8 +39,9 @@ pub fn registry() -> Registry<dyn Aggregator> {
 
 pub const MEAN: &str = "mean";
 
-/// Only ever called after mixing. Without that, the round keeps a running sum.
-#[derive(Serialize, Deserialize)]
+/// The mean.
+// It is only called after mixing. Without that, the round keeps a running sum.
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Mean {}
 
@@ -50,9 +52,9 @@ impl Aggregator for Mean {
 }
 
 /// The settings that every aggregator takes.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-struct Common {
+pub struct Common {
     /// How many to withstand.
     attackers: Option<u32>,
     /// First replace each uplink with the mean of its nearest (Allouah et al., 2023, arXiv:2302.01772).

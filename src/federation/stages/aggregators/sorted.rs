@@ -1,12 +1,14 @@
 //! The median and the trimmed mean of each coordinate (Yin et al., 2018, arXiv:1803.01498).
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 use super::Aggregator;
 use crate::compute::{mean_of_sorted, rows_of};
 
-#[derive(Default, Serialize, Deserialize)]
+/// The median of each coordinate.
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Median {
     /// Of an even count, take the lower middle value, as DeComFL does, and not the mean of the two.
@@ -21,7 +23,8 @@ impl Aggregator for Median {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+/// The mean of each coordinate, without as many of the least and of the greatest as there are attackers.
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TrimmedMean {}
 

@@ -2,6 +2,7 @@
 
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
@@ -10,9 +11,10 @@ use crate::compute::random_vector;
 use crate::settings::NonNegative;
 
 /// Sends noise.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Gaussian {
+    /// Of each value.
     deviation: NonNegative,
 }
 
@@ -35,9 +37,10 @@ impl Attack for Gaussian {
 }
 
 /// Sends the opposite of its own uplink.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Sign {
+    /// On its opposite.
     scale: NonNegative,
 }
 
@@ -57,7 +60,8 @@ impl Attack for Sign {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+/// Trains with the classes in reverse order.
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LabelFlip {}
 

@@ -2,6 +2,7 @@
 
 use rand::distr::StandardUniform;
 use rand_chacha::ChaCha8Rng;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
@@ -11,7 +12,7 @@ use crate::federation::stages::aggregators::indices;
 use crate::settings::NonNegative;
 
 /// Each value lies just past the cohort's range, on the side against its sum (Fang et al., 2020, arXiv:1911.11815).
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Trim {}
 
@@ -33,7 +34,7 @@ impl Attack for Trim {
 }
 
 /// "A little is enough" (Baruch et al., 2019, arXiv:1902.06156): the honest mean, less `z` deviations.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Alie {
     /// If not given, the largest that leaves enough honest values further out for a majority.
@@ -58,9 +59,10 @@ impl Attack for Alie {
 }
 
 /// Inner-product manipulation (Xie et al., 2019, arXiv:1903.03936): the honest mean, times `-epsilon`.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct InnerProduct {
+    /// On the opposite of the honest mean.
     epsilon: NonNegative,
 }
 

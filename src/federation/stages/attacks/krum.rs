@@ -4,6 +4,7 @@
 use rand::RngExt;
 use rand::distr::StandardUniform;
 use rand_chacha::ChaCha8Rng;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
@@ -13,11 +14,13 @@ use crate::compute::{add_scaled, random_vector};
 use crate::federation::stages::aggregators::{distances, distances_from, ranking};
 use crate::settings::{NonNegative, Positive};
 
-#[derive(Serialize, Deserialize)]
+/// Sends the largest step against Krum's own pick that Krum would still pick.
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Krum {
     /// The step in each coordinate is halved from `start`, until it is picked or no more than `least`.
     start: Positive,
+    /// The smallest step that is tried.
     least: Positive,
     /// All attackers but the first add a random vector of up to this length.
     jitter: NonNegative,

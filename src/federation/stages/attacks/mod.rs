@@ -7,6 +7,7 @@ mod krum;
 use anyhow::{Result, ensure};
 use rand::seq::index;
 use rand_chacha::ChaCha8Rng;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
@@ -48,9 +49,10 @@ pub fn registry() -> Registry<dyn Attack> {
 }
 
 /// The settings that every attack takes.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-struct Common {
+pub struct Common {
+    /// How many attack.
     clients: Amount,
     /// Whether they are always the same clients of the population, and not drawn anew from each cohort.
     fixed: bool,
