@@ -7,7 +7,7 @@ set:
   partition: {kind: dirichlet, clients: 100}
   client.lr: 0.02
 grid:
-  algorithm: [fedavg, fedprox, scaffold, fednova]
-  partition.alpha: [1, 0.1]
+  algorithm: [fedavg, {kind: fedprox, mu: 0.5}, scaffold, fednova]
+  partition.alpha: [0.1, 1]
 seeds: 3
 report: {target: 0.8}

@@ -95,8 +95,9 @@ impl Observer for Progress {
         }
         let (Record { round, seconds, .. }, (began, before)) = (record, self.began);
         let loss = record.train_loss.map_or_else(|| "none".to_owned(), |loss| format!("{loss:.4}"));
+        let first_of = |split: &str| self.scores.iter().filter(|(name, _)| name.starts_with(split)).take(2).last();
         let headline =
-            self.scores.iter().take(2).next_back().map(|score| format!("  {}", show(score))).unwrap_or_default();
+            first_of("test_").or_else(|| first_of("")).map(|score| format!("  {}", show(score))).unwrap_or_default();
         let left = Duration::try_from_secs_f64(
             began.elapsed().as_secs_f64() * (self.rounds - round) as f64 / (round - before) as f64,
         );

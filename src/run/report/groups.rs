@@ -64,7 +64,21 @@ impl Groups {
             keys.truncate(keys.len() - usize::from(distinct(&keys) == before));
         }
         keys.sort_by_key(|key| key.matches('.').count());
-        Self { groups, differing, keys }
+        // Numbers rise, and other values stay in the order in which they came.
+        let came = Vec::from_iter(
+            keys.iter().map(|key| Vec::from_iter(groups.iter().map(|group| group.settings.get(key).cloned()))),
+        );
+        let place = |group: &Group| {
+            let of_key = |(key, came): (&String, &Vec<Option<String>>)| {
+                let own = group.settings.get(key);
+                let number = own.and_then(|own| own.parse::<f64>().ok()).filter(|number| number.is_finite());
+                (number, came.iter().position(|other| other.as_ref() == own))
+            };
+            Vec::from_iter(keys.iter().zip(&came).map(of_key))
+        };
+        let mut placed = Vec::from_iter(groups.into_iter().map(|group| (place(&group), group)));
+        placed.sort_by(|a, b| a.0.partial_cmp(&b.0).expect("the numbers are finite"));
+        Self { groups: placed.into_iter().map(|(_, group)| group).collect(), differing, keys }
     }
 
     /// A path is cut to as much of its end as tells it from the others.

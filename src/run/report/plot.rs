@@ -87,9 +87,12 @@ impl Axis<'_> {
     }
 }
 
-/// To four digits.
 pub fn figure(value: f64) -> String {
-    let rounded: f64 = format!("{value:.3e}").parse().unwrap_or(value);
+    to_digits(value, 4)
+}
+
+fn to_digits(value: f64, digits: usize) -> String {
+    let rounded: f64 = format!("{value:.0$e}", digits - 1).parse().unwrap_or(value);
     if rounded == 0.0 || (1e-3..1e6).contains(&rounded.abs()) {
         (rounded + 0.0).to_string()
     } else {
@@ -120,7 +123,7 @@ pub fn canvas(
     let rows = Vec::from_iter(legend.iter().flat_map(|(label, style)| {
         label.chunks(LETTERS_A_ROW).zip(0..).map(move |(part, number)| (part, (number == 0).then_some(*style)))
     }));
-    let (size, mut svg) = ([WIDTH, height + rows.len().div_ceil(columns) as i32 * LEGEND_ROW + 4], String::new());
+    let (size, mut svg) = ([WIDTH, height + rows.len().div_ceil(columns) as i32 * LEGEND_ROW + 10], String::new());
     {
         let root =
             SVGBackend::with_string(&mut svg, ((size[0] * SCALE) as u32, (size[1] * SCALE) as u32)).into_drawing_area();
@@ -130,7 +133,7 @@ pub fn canvas(
         for (place, (label, style)) in rows.into_iter().enumerate() {
             let (x, y) = (
                 14 + (place % columns) as i32 * (WIDTH - 14) / columns as i32,
-                4 + (place / columns) as i32 * LEGEND_ROW,
+                11 + (place / columns) as i32 * LEGEND_ROW,
             );
             style.map_or(Ok(()), |style| {
                 style.draw(&lower, [x, x + 26].map(|x| (x * SCALE, (y + 5) * SCALE)).into(), thickness * SCALE)
@@ -174,6 +177,11 @@ pub fn axes(chart: &mut Chart, [x, y]: [(&str, &dyn Fn(&f64) -> String); 2], has
 }
 
 pub fn lines(x: Axis, y: Axis, curves: &[Curve]) -> Result<String> {
+    let curves = Vec::from_iter(curves.iter().map(|curve| Curve {
+        label: curve.label.clone(),
+        points: thinned(&curve.points),
+        ..*curve
+    }));
     let all = || curves.iter().flat_map(|curve| &curve.points);
     // A run that diverged would flatten the others.
     let has_sound = curves.iter().any(|curve| !curve.has_diverged && !curve.points.is_empty());
@@ -201,20 +209,21 @@ pub fn lines(x: Axis, y: Axis, curves: &[Curve]) -> Result<String> {
             &mut chart,
             [
                 (&x_title, &x_tick),
-                (&y_title, &|value| figure(if is_logarithmic { 10_f64.powf(*value) } else { *value })),
+                (&y_title, &|value| if is_logarithmic { to_digits(10_f64.powf(*value), 2) } else { figure(*value) }),
             ],
             true,
         )?;
         let pixel = |x: f64, y: f64| chart.backend_coord(&(x / x_unit, height(y).clamp(bottom, top)));
-        let thinned = Vec::from_iter(curves.iter().map(|curve| (curve, thinned(&curve.points))));
-        for (curve, points) in thinned.iter().filter(|(_, points)| points.iter().any(|point| point[2] > 0.0)) {
+        for curve @ Curve { points, .. } in
+            curves.iter().filter(|curve| curve.points.iter().any(|point| point[2] > 0.0))
+        {
             let edge = |side: f64| points.iter().map(move |[x, mean, deviation]| pixel(*x, mean + side * deviation));
             area.draw(&Polygon::new(
                 Vec::from_iter(edge(1.0).chain(edge(-1.0).rev())),
                 curve.style.colour().mix(0.13),
             ))?;
         }
-        for (Curve { style, has_diverged, .. }, points) in &thinned {
+        for Curve { style, has_diverged, points, .. } in &curves {
             let pixels = Vec::from_iter(points.iter().map(|[x, mean, _]| pixel(*x, *mean)));
             match pixels[..] {
                 [.., last] if *has_diverged => {

@@ -12,6 +12,18 @@ use crate::run::summary::Summary;
 
 const SPLITS: [&str; 3] = ["test_", "validation_", "train_"];
 
+/// So that a curve looks the same in every plot. Those from 10 on are dashed.
+const STYLES: [(&str, usize); 8] = [
+    ("train", 0),
+    ("test", 1),
+    ("validation", 2),
+    ("client mean", 3),
+    ("client worst tenth", 13),
+    ("personal mean", 4),
+    ("personal worst tenth", 14),
+    ("down", 11),
+];
+
 pub fn page(run: &History) -> Result<String> {
     let name = std::path::absolute(&run.folder)?;
     let name = name.iter().skip(name.iter().count().saturating_sub(2)).collect::<std::path::PathBuf>();
@@ -89,13 +101,10 @@ fn curves(run: &History) -> Result<Vec<String>> {
 fn plot<'a>(axis: Axis, series: impl IntoIterator<Item = (&'a str, &'a Series)>) -> Result<Option<String>> {
     let curve = |(place, (label, series)): (usize, (&str, &Series))| Curve {
         label: Some(label.to_owned()).filter(|label| !label.is_empty()),
-        // A split has the same colour in every plot.
-        style: Style::nth(
-            ["train", "test", "validation"]
-                .iter()
-                .position(|split| *split == label)
-                .unwrap_or(place + if label.contains(' ') { 3 } else { 0 }),
-        ),
+        style: STYLES
+            .iter()
+            .find(|(known, _)| *known == label)
+            .map_or(Style::nth(place), |(_, number)| Style::nth(*number)),
         points: series.iter().map(|(&round, &value)| [round as f64, value, 0.0]).collect(),
         has_diverged: false,
     };
