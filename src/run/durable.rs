@@ -54,7 +54,8 @@ pub fn publish(path: &Path, text: &str) -> Result<()> {
         fs::create_dir_all(folder)?;
         let draft = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder)?;
         fs::write(&draft, text)?;
-        anyhow::Ok(drop(draft.persist(path)?))
+        draft.persist(path)?;
+        anyhow::Ok(())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

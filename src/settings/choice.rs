@@ -87,12 +87,13 @@ fn settings_of(settings: &impl Serialize) -> Result<Map<String, Value>> {
     Ok(settings)
 }
 
+type Schema = fn() -> Value;
 type Build<T> = Box<dyn Fn(&mut Choice) -> Result<Box<T>>>;
 
 /// The kinds that an open choice may name.
 pub struct Registry<T: ?Sized> {
     /// Each with the schema of its settings.
-    kinds: BTreeMap<&'static str, (Build<T>, fn() -> Value)>,
+    kinds: BTreeMap<&'static str, (Build<T>, Schema)>,
 }
 
 impl<T: ?Sized + 'static> Registry<T> {

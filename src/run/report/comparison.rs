@@ -185,7 +185,8 @@ impl Comparison {
     }
 
     pub fn plots(&self) -> Result<Plots> {
-        let axes: [(_, _, fn(&History) -> Series); 4] = [
+        type Along = fn(&History) -> Series;
+        let axes: [(_, _, Along); 4] = [
             ("rounds", Axis::Count("round"), |run| (1..=run.rounds).map(|round| (round, round as f64)).collect()),
             ("time", Axis::Seconds, |run| run.running_sum(&["seconds"])),
             ("bytes", Axis::Bytes, |run| run.running_sum(BYTES)),

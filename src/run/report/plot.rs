@@ -157,8 +157,10 @@ pub fn chart<'a, 'b>(area: &'a Area<'b>, [x, y]: [std::ops::Range<f64>; 2], left
     Ok(builder.build_cartesian_2d(x, y)?)
 }
 
-/// Each axis has a title, and a way to write its ticks.
-pub fn axes(chart: &mut Chart, [x, y]: [(&str, &dyn Fn(&f64) -> String); 2], has_grid: bool) -> Result<()> {
+/// An axis's title, and the way to write its ticks.
+type Lettering<'a> = (&'a str, &'a dyn Fn(&f64) -> String);
+
+pub fn axes(chart: &mut Chart, [x, y]: [Lettering; 2], has_grid: bool) -> Result<()> {
     let mut mesh = chart.configure_mesh();
     mesh.x_desc(x.0)
         .y_desc(y.0)
