@@ -18,8 +18,8 @@ fn main() {
     // mpi-sys finds a site's MPI in the same way, but leaves no trace of where it is.
     let mpi = build_probe_mpi::probe().map(|mpi| mpi.lib_paths).unwrap_or_default();
     let folders = String::from_iter([lib].iter().chain(&mpi).map(|folder| format!(",-rpath,{}", folder.display())));
-    // No symbol of libtorch_cuda is used, so the linker would drop it, and with it every GPU.
-    let argument = format!("-Wl{folders},--no-as-needed,-ltorch,-ltorch_cpu,-lc10");
+    // libtorch_cuda is left out, and is loaded from these folders by a process that finds a GPU.
+    let argument = format!("-Wl{folders},-ltorch_cpu,-lc10");
     println!("cargo:rustc-link-arg={argument}");
     // Cargo passes no such argument on, so a program built on this library reads it from DEP_FEDMPI_LINK_ARG.
     println!("cargo:link_arg={argument}");

@@ -48,7 +48,7 @@ pub use tch::{self, Tensor};
 #[doc(inline)]
 pub use self::{
     cli::Program,
-    compute::{Changes, Descent, Seed},
+    compute::{Changes, Descent, Layout, Param, Seed},
     data::{Classes, DataSettings, Splits, Table},
     federation::stages::aggregators::Aggregator,
     federation::stages::attacks::{Attack, Reach},

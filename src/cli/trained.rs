@@ -93,11 +93,12 @@ pub struct ExportArguments {
 impl EvaluateArguments {
     pub fn carry_out(&self, registries: &Registries) -> Result<()> {
         let (seat, model) = (self.devices.seat()?, self.model.open()?);
-        let Assessment { examples, metrics, predictions } =
+        let Assessment { examples, metrics, predictions, pictures } =
             model.evaluate(self.file.as_deref(), self.predictions.as_deref(), &seat, registries)?;
         say(format_args!("examples {examples}"));
         metrics.iter().for_each(|(name, value)| say(format_args!("{name} {value:.6}")));
         log::info!("the predictions are in {}", predictions.display());
+        pictures.inspect(|folder| log::info!("the pictures are in {}", folder.display()));
         Ok(())
     }
 }

@@ -15,7 +15,7 @@ use mpi::traits::Communicator;
 use super::launcher::host_name;
 use super::link;
 use super::watch::Notice;
-use crate::compute::ScriptFault;
+use crate::compute::InputFault;
 
 /// How long a worker leaves rank 0 to speak for it.
 const PATIENCE: Duration = Duration::from_secs(7);
@@ -89,7 +89,7 @@ pub(super) fn follow(status: i32) -> ! {
 /// Makes a panic, which is how libtorch's errors arrive too, end the job like any other failure.
 pub fn fail_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
-        if let Some(ScriptFault(message)) = panic.payload().downcast_ref() {
+        if let Some(InputFault(message)) = panic.payload().downcast_ref() {
             fail(message);
         }
         let message = panic.payload_as_str().unwrap_or("a panic");

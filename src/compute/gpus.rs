@@ -58,6 +58,9 @@ impl Gpus {
             };
             (0..count).map(describe).collect()
         };
+        if count > 0 {
+            load_gpu_support()?;
+        }
         let fault = (Cuda::device_count() < i64::from(count)).then(|| {
             let (major, minor) = (version / 1000, version % 1000 / 10);
             format!(
@@ -66,6 +69,16 @@ impl Gpus {
         });
         Ok(Self { cards, fault })
     }
+}
+
+/// libtorch's GPU half would double the start of a process that has no GPU. libtorch looks for it only once, so this
+/// must come before any other use.
+pub fn load_gpu_support() -> Result<()> {
+    // SAFETY: it is of the libtorch that is loaded already, and stays loaded.
+    let library = unsafe { Library::new("libtorch.so") }
+        .map_err(|error| anyhow!("libtorch's GPU libraries do not load: {:#}", anyhow!(error)))?;
+    std::mem::forget(library);
+    Ok(())
 }
 
 /// Runs one kernel, which fails on a GPU that libtorch has no code for or that another process holds alone.

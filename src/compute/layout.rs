@@ -83,12 +83,31 @@ impl Layout {
         Self { specs: specs.collect(), ..Self::default() }
     }
 
+    /// The layout of a flat buffer of just these, each of which trains or is a statistic.
+    pub fn of_these(&self, params: &[Param]) -> Self {
+        let specs = self.iter().map(|(param, spec)| Spec { trainable: params.contains(&param), ..spec.clone() });
+        Self { specs: specs.collect(), ..Self::default() }
+    }
+
     pub fn trainable_values(&self) -> i64 {
         self.specs.iter().filter(|spec| spec.trainable).map(Spec::values).sum()
     }
 
     pub fn frozen_values(&self) -> i64 {
         self.specs.iter().map(Spec::values).sum::<i64>() - self.trainable_values()
+    }
+
+    /// As [`Self::views`], with those of the statistics too.
+    pub fn all_views(&self, flat: &Tensor, lookup_rows: Option<i64>, statistics: &Tensor) -> Vec<Option<Tensor>> {
+        let views = self.views(flat, lookup_rows);
+        if self.statistics.is_empty() {
+            return views;
+        }
+        views
+            .into_iter()
+            .zip(self.statistics().views(statistics, None))
+            .map(|(value, statistic)| value.or(statistic))
+            .collect()
     }
 
     /// Each trainable parameter's view of `flat`, `[clients, values]`, and `None` for each frozen one.

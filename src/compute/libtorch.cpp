@@ -87,11 +87,15 @@ char* fedmpi_add_scaled(const Tensor* target, const Tensor* other, double scale)
   return guarded([&] { target->add_(*other, scale); });
 }
 
+char* fedmpi_leaky_relu(Tensor* output, const Tensor* input, double slope) {
+  return guarded([&] { *output = at::leaky_relu(*input, slope); });
+}
+
 char* fedmpi_sgd(const Tensor* values, const Tensor* gradient, const Tensor* velocity, double lr, double momentum,
-                 double decay) {
+                 double decay, bool nesterov) {
   return guarded([&] {
     auto velocities = velocity ? at::TensorList(*velocity) : at::TensorList();
-    at::_fused_sgd_(*values, *gradient, velocities, decay, momentum, lr, 0, false, false, false);
+    at::_fused_sgd_(*values, *gradient, velocities, decay, momentum, lr, 0, nesterov, false, false);
   });
 }
 

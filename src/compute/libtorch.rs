@@ -22,7 +22,16 @@ unsafe extern "C" {
     fn fedmpi_assign(target: *mut C_tensor, source: Handle);
     fn fedmpi_backward(output: Handle, gradient: Handle) -> Error;
     fn fedmpi_add_scaled(target: Handle, other: Handle, scale: f64) -> Error;
-    fn fedmpi_sgd(values: Handle, gradient: Handle, velocity: Handle, lr: f64, momentum: f64, decay: f64) -> Error;
+    fn fedmpi_leaky_relu(output: *mut C_tensor, input: Handle, slope: f64) -> Error;
+    fn fedmpi_sgd(
+        values: Handle,
+        gradient: Handle,
+        velocity: Handle,
+        lr: f64,
+        momentum: f64,
+        decay: f64,
+        nesterov: bool,
+    ) -> Error;
     fn fedmpi_adamw(
         values: Handle,
         gradient: Handle,
@@ -104,9 +113,24 @@ pub fn add_scaled(target: &Tensor, other: &Tensor, scale: f64) {
     check(unsafe { fedmpi_add_scaled(target.as_ptr(), other.as_ptr(), scale) });
 }
 
-pub fn sgd(values: &Tensor, gradient: &Tensor, velocity: Option<&Tensor>, lr: f64, momentum: f64, decay: f64) {
+/// tch's own has no slope to set.
+pub fn leaky_relu(input: &Tensor, slope: f64) -> Tensor {
+    let mut output = Tensor::new();
+    check(unsafe { fedmpi_leaky_relu(output.as_mut_ptr(), input.as_ptr(), slope) });
+    output
+}
+
+pub fn sgd(
+    values: &Tensor,
+    gradient: &Tensor,
+    velocity: Option<&Tensor>,
+    lr: f64,
+    momentum: f64,
+    decay: f64,
+    nesterov: bool,
+) {
     let velocity = velocity.map_or(ptr::null(), Tensor::as_ptr);
-    check(unsafe { fedmpi_sgd(values.as_ptr(), gradient.as_ptr(), velocity, lr, momentum, decay) });
+    check(unsafe { fedmpi_sgd(values.as_ptr(), gradient.as_ptr(), velocity, lr, momentum, decay, nesterov) });
 }
 
 pub fn adamw(tensors: [&Tensor; 5], lr: f64, [beta1, beta2]: [f64; 2], decay: f64, epsilon: f64) {

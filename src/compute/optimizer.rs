@@ -50,6 +50,8 @@ pub struct Descent {
     pub rule: Rule,
     pub lr: f64,
     pub momentum: f64,
+    /// Whether a step looks ahead along the momentum.
+    pub nesterov: bool,
     pub weight_decay: f64,
     /// Whether biases and norms decay too.
     pub decays_vectors: bool,
@@ -97,7 +99,7 @@ impl Optimizer {
 
     /// Takes step `number`, from 0, for these `clients` of the group. Nothing is read back from the device.
     pub fn step(&self, clients: Range<usize>, [values, gradients]: [&Tensor; 2], lr: f64, number: usize) {
-        let Descent { rule, momentum, weight_decay, clip_norm, .. } = self.descent;
+        let Descent { rule, momentum, nesterov, weight_decay, clip_norm, .. } = self.descent;
         let own = |buffer: &Tensor| buffer.slice(0, clients.start as i64, clients.end as i64, 1);
         let (values, gradients) = (&own(values), &own(gradients));
         if let Some(limit) = clip_norm {
@@ -116,7 +118,7 @@ impl Optimizer {
         match rule {
             // On a GPU the fused kernel spreads a small model over too few blocks.
             Rule::Sgd {} if state.is_empty() && weight_decay == 0.0 => libtorch::add_scaled(values, gradients, -lr),
-            Rule::Sgd {} => libtorch::sgd(values, gradients, state.first(), lr, momentum, weight_decay),
+            Rule::Sgd {} => libtorch::sgd(values, gradients, state.first(), lr, momentum, weight_decay, nesterov),
             Rule::Adamw { betas, epsilon } => {
                 let steps = Tensor::full([], number as f64 + 1.0, (Kind::Float, values.device()));
                 let tensors = [values, gradients, &state[0], &state[1], &steps];
@@ -138,6 +140,7 @@ mod tests {
     use crate::compute::download;
 
     const PLAIN: Descent = Descent {
+        nesterov: false,
         rule: Rule::Sgd {},
         lr: 0.1,
         momentum: 0.0,
@@ -170,6 +173,7 @@ mod tests {
         check(PLAIN, [1.0, -2.0], [0.8, 1.4]);
         // The velocity is g, then 1.5 g.
         check(Descent { momentum: 0.5, ..PLAIN }, [1.0, 0.0], [0.75, 1.0]);
+        check(Descent { momentum: 0.5, nesterov: true, ..PLAIN }, [1.0, 0.0], [0.675, 1.0]);
         // Each step is w - 0.1 (g + w).
         check(Descent { weight_decay: 1.0, ..PLAIN }, [1.0, 0.0], [0.62, 0.81]);
     }

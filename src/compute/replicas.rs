@@ -82,21 +82,20 @@ impl<'a> Replicas<'a> {
         let first = |tensor: &Tensor| tensor.narrow(0, 0, clients as i64);
         let (values, gradients) = (first(&self.values), first(&self.gradients));
         let held = self.held.as_ref().map(|held| held.ids.size()[1]);
-        let mut own = self.layout.views(&values, held);
-        if self.statistics.numel() > 0 {
-            own = own
-                .into_iter()
-                .zip(self.layout.statistics().views(&first(&self.statistics), None))
-                .map(|(value, statistic)| value.or(statistic))
-                .collect();
-        }
         Active {
-            weights: Plain::joining(own, self.frozen),
+            weights: Plain::joining(self.own(clients), self.frozen),
+            statistics: first(&self.statistics),
             targets: self.layout.views(&gradients, held).into_iter().map(|view| view.map(Gradient::new)).collect(),
             rows: self.layout.lookup().zip(self.held.as_ref().map(|held| first(&held.ids))),
             values,
             gradients,
         }
+    }
+
+    /// The first clients' copies of each parameter that trains or is a statistic.
+    pub fn own(&self, clients: usize) -> Vec<Option<Tensor>> {
+        let [values, statistics] = [&self.values, &self.statistics].map(|all| all.narrow(0, 0, clients as i64));
+        self.layout.all_views(&values, self.held.as_ref().map(|held| held.ids.size()[1]), &statistics)
     }
 
     /// How far each client has moved since the start.
@@ -117,6 +116,8 @@ impl<'a> Replicas<'a> {
 /// The clients of a group that take the next step.
 pub struct Active {
     weights: Plain,
+    /// `[clients, statistics]`.
+    pub statistics: Tensor,
     targets: Vec<Option<Gradient>>,
     rows: Option<(Param, Tensor)>,
     values: Tensor,

@@ -25,9 +25,6 @@ unsafe extern "C" {
     fn fedmpi_script_save(module: *mut c_void, path: *const c_char) -> *mut c_char;
 }
 
-/// What a panic carries when the fault is in the user's module, and not in fedmpi.
-pub struct ScriptFault(pub String);
-
 pub struct Script {
     module: *mut c_void,
     /// How many arguments its `forward` takes.

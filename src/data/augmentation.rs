@@ -15,6 +15,13 @@ pub enum Augmentation {
     Crop,
     /// Mirrors half of the images.
     Flip,
+    /// For detection: scales hue, saturation and value at random.
+    #[serde(alias = "color")]
+    Colour,
+    /// For detection: scales by 0.5 to 1.5, and shifts by up to a tenth of the side.
+    Scale,
+    /// For detection: shows the image with three more of the same client's.
+    Mosaic,
 }
 
 /// Appends the image as `key` has it changed.

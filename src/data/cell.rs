@@ -3,6 +3,8 @@
 use compact_str::CompactString;
 use serde_json::Value;
 
+use super::Picture;
+
 /// It is small, since a numeric table has many millions.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Cell {
@@ -14,6 +16,7 @@ pub enum Cell {
     /// A list or an object.
     Nested(Box<Value>),
     Array(Box<Array>),
+    Picture(Box<Picture>),
 }
 
 /// An image, or numbers that belong together.
@@ -28,6 +31,8 @@ pub struct Array {
 pub enum Values {
     Bytes(Vec<u8>),
     Numbers(Vec<f32>),
+    /// To be decoded each time that it is needed.
+    Picture(Box<Picture>),
 }
 
 impl Cell {

@@ -53,6 +53,7 @@ pub struct Labeller {
     saved: Vec<String>,
     declared: Option<Vec<String>>,
     classes: Classes,
+    least_classes: usize,
 }
 
 impl Labeller {
@@ -63,9 +64,15 @@ impl Labeller {
         Self {
             given,
             declared: None,
+            least_classes: 2,
             classes: if is_final { Classes::of(saved.clone()) } else { Classes::default() },
             saved,
         }
+    }
+
+    /// For a task that has something to learn even of a single class.
+    pub fn taking_one_class(self) -> Self {
+        Self { least_classes: 1, ..self }
     }
 
     /// Takes the classes that a file lists, if it is the first to do so.
@@ -121,7 +128,10 @@ impl Labeller {
     fn order(&self, labels: &[Label]) -> Result<Vec<String>> {
         if let Some(given) = &self.given {
             let distinct = given.iter().collect::<BTreeSet<_>>().len();
-            ensure!(distinct == given.len() && distinct > 1, "`data.labels` must list two or more classes, each once");
+            ensure!(
+                distinct == given.len() && distinct >= self.least_classes,
+                "`data.labels` must list two or more classes, each once"
+            );
             return Ok(given.clone());
         }
         let seen: BTreeSet<&String> = labels.iter().map(|label| &label.name).collect();
@@ -138,7 +148,7 @@ impl Labeller {
             log::warn!("every training label is `{only}`");
             return Ok(both.map(String::from).into());
         }
-        ensure!(seen.len() > 1, "every label is `{}`; check `data.label`", labels[0].name);
+        ensure!(seen.len() >= self.least_classes, "every label is `{}`; check `data.label`", labels[0].name);
         ensure!(
             seen.len() <= MOST_CLASSES,
             "it has {} classes, over the limit of {MOST_CLASSES}; check `data.label`",

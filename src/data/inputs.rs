@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rayon::prelude::*;
 use serde_json::Value;
 
 use super::cell::{Array, Cell, Values};
+use super::pictures::Frame;
 use super::table::CLIENT;
 use super::{DataSettings, Name, Row, Table};
+use super::{Framing, Picture};
 
 /// They number or name the rows, or say where they belong.
 const USUAL_IGNORED: [&str; 7] = ["", "unnamed: 0", "id", "idx", "index", CLIENT, "split"];
@@ -21,15 +23,21 @@ pub struct Inputs {
     pub shape: Option<[usize; 3]>,
     /// `None` for bytes.
     pub columns: Option<Vec<String>>,
+    /// Present if images are scaled.
+    pub framing: Option<Framing>,
 }
 
 impl Inputs {
     /// One for each row. Arrays are taken out of the table.
     pub fn read(&mut self, table: &mut Table, data: &mut DataSettings, label: &Name) -> Result<Vec<Values>> {
         let arrays = match table.array_column() {
-            Some(column) => self.take_arrays(table, column)?,
+            Some(column) => self.take_arrays(table, column, data)?,
             None => self.parse_columns(table, data, label)?,
         };
+        ensure!(
+            data.image_size.is_none() || self.columns.is_none(),
+            "`data.image_size` is for images, and it has numbers"
+        );
         let Some(first) = arrays.first() else { return Ok(Vec::new()) };
         let is_flat = |shape: [usize; 3]| shape[1..] == [1, 1];
         if is_flat(first.shape) && self.shape.is_none() {
@@ -49,7 +57,9 @@ impl Inputs {
                 "{line}: its image is {own:?}, and the training images are {shape:?}; set `data.image_size`"
             );
             match &values {
-                Values::Bytes(_) => ensure!(self.columns.is_none(), "it has images, and the training data has numbers"),
+                Values::Bytes(_) | Values::Picture(_) => {
+                    ensure!(self.columns.is_none(), "it has images, and the training data has numbers")
+                }
                 Values::Numbers(_) if self.columns.is_none() => {
                     bail!("it has numbers, and the training data has images")
                 }
@@ -62,11 +72,33 @@ impl Inputs {
         arrays.into_iter().zip(&table.rows).map(check).collect()
     }
 
-    fn take_arrays(&mut self, table: &mut Table, column: usize) -> Result<Vec<Array>> {
+    fn take_arrays(&mut self, table: &mut Table, column: usize, data: &DataSettings) -> Result<Vec<Array>> {
         let name = &table.columns[column];
+        let lacks = |row: &Row| anyhow!("{}: the row has no `{name}`; add it or remove the row", row.line);
+        let needs_decoding = match &table.rows[0].cells[column] {
+            Cell::Array(array) => self.framing.is_some() && matches!(array.values, Values::Bytes(_)),
+            _ => true,
+        };
+        if needs_decoding {
+            let take = |row: &mut Row| match row.cells.get_mut(column).map(std::mem::take) {
+                Some(Cell::Picture(picture)) => Ok(*picture),
+                Some(Cell::Array(array)) => match array.values {
+                    Values::Bytes(bytes) => Ok(Picture::Pixels(array.shape, bytes)),
+                    _ => bail!("{} has numbers, and the first row has an image", row.line),
+                },
+                _ => Err(lacks(row)),
+            };
+            let frame = Frame {
+                channels: self.shape.map(|shape| shape[0]),
+                size: data.image_side()?.map(|side| [side; 2]).or(self.shape.map(|[_, height, width]| [height, width])),
+                framing: self.framing,
+                is_lazy: data.lazy,
+            };
+            return frame.arrays(table.rows.iter_mut().map(take).collect::<Result<_>>()?, &table.rows);
+        }
         let take = |row: &mut Row| match row.cells.get_mut(column).map(std::mem::take) {
             Some(Cell::Array(array)) => Ok(*array),
-            _ => bail!("{}: the row has no `{name}`; add it or remove the row", row.line),
+            _ => Err(lacks(row)),
         };
         let arrays: Vec<Array> = table.rows.iter_mut().map(take).collect::<Result<_>>()?;
         if self.shape.is_none() && matches!(arrays[0].values, Values::Numbers(_)) {

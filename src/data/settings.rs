@@ -37,6 +37,8 @@ pub struct DataSettings {
     pub columns: Option<Vec<Name>>,
     /// Scales every image to this side.
     pub image_size: Option<NonZeroUsize>,
+    /// Whether images are decoded as they are needed. Without a value, they are if a split's would take over 1 GiB.
+    pub lazy: Option<bool>,
 
     /// The channels, height and width of the image that a row of numbers stands for.
     pub shape: Option<[usize; 3]>,
@@ -77,10 +79,20 @@ pub struct DataSettings {
 }
 
 impl DataSettings {
+    /// `image_size`, if it is within the limit.
+    pub fn image_side(&self) -> anyhow::Result<Option<usize>> {
+        const LONGEST_SIDE: usize = 4096;
+        let side = self.image_size.map(usize::from);
+        anyhow::ensure!(side <= Some(LONGEST_SIDE), "`data.image_size` is over the limit of {LONGEST_SIDE}");
+        Ok(side)
+    }
+
     /// Fails if a key that only some tasks read is set, and is not among those that the `reader` does read.
     pub fn allow_only(&self, keys: &[&str], reader: &str) -> anyhow::Result<()> {
         let given = [
             ("augment", self.augment.is_some()),
+            ("image_size", self.image_size.is_some()),
+            ("lazy", self.lazy.is_some()),
             ("shape", self.shape.is_some()),
             ("ignore", self.ignore.is_some()),
             ("text", self.text.is_some()),

@@ -63,7 +63,7 @@ impl Table {
 
     /// The first column that holds images or other arrays.
     pub fn array_column(&self) -> Option<usize> {
-        self.rows.first()?.cells.iter().position(|cell| matches!(cell, Cell::Array(_)))
+        self.rows.first()?.cells.iter().position(|cell| matches!(cell, Cell::Array(_) | Cell::Picture(_)))
     }
 
     pub(super) fn add_column(&mut self, name: &str, mut cell: impl FnMut(&Row) -> Cell) {

@@ -11,22 +11,41 @@ use crate::task::{Example, Pick};
 /// left. With `steps`, every step is full, and what is left waits for a later shuffle.
 pub fn steps<'a>(
     settings: &ClientSettings,
-    mut examples: Vec<&'a Example>,
+    fellows: &'a [&'a Example],
     seed: Seed,
     place: [usize; 2],
     owner: usize,
 ) -> Vec<Vec<Pick<'a>>> {
     let (mut order, mut dropout) = (seed.stream(Purpose::BatchOrder, place), keys(seed, place));
+    let mut examples = fellows.to_vec();
     let size = settings.step_size(examples.len());
     let (per_pass, count) = (settings.steps_a_pass(examples.len()), settings.steps_a_round(examples.len()));
     let mut steps = Vec::new();
     while steps.len() < count {
         examples.shuffle(&mut order);
         for step in examples.chunks(size).take(per_pass.min(count - steps.len())) {
-            steps.push(step.iter().map(|example| Pick::new(example, dropout.next(), owner)).collect());
+            steps.push(
+                step.iter().map(|example| Pick { fellows, ..Pick::new(example, dropout.next(), owner) }).collect(),
+            );
         }
     }
     steps
+}
+
+/// The picks of a group's steps, in the order of the passes that read them.
+pub fn in_order<'a>(members: &[Vec<Vec<Pick<'a>>>], batch_size: usize) -> impl Iterator<Item = Pick<'a>> {
+    (0..members[0].len()).flat_map(move |step| {
+        let picks = Vec::from_iter(members.iter().map_while(|steps| steps.get(step)));
+        Vec::from_iter(passes(&picks, batch_size).flatten().flatten())
+    })
+}
+
+/// For each pass of a step, each member's batch.
+pub fn passes<'a>(picks: &[&Vec<Pick<'a>>], batch_size: usize) -> impl Iterator<Item = Vec<Vec<Pick<'a>>>> {
+    let count = picks.iter().map(|picks| picks.len().div_ceil(batch_size)).max().unwrap_or(0);
+    (0..count).map(move |batch| {
+        picks.iter().map(|picks| picks.chunks(batch_size).nth(batch).unwrap_or_default().to_vec()).collect()
+    })
 }
 
 /// One for each example that is drawn, in order.

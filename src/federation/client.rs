@@ -24,6 +24,8 @@ pub struct ClientSettings {
     pub(super) lr: Option<NonNegative>,
     /// For sgd.
     momentum: Fraction,
+    /// Whether the momentum is Nesterov's. Without a value, it is not.
+    nesterov: Option<bool>,
     /// As in PyTorch.
     weight_decay: NonNegative,
     /// Whether biases and norms decay too. Without a value, they do.
@@ -60,6 +62,7 @@ impl Default for ClientSettings {
             optimizer: None,
             lr: None,
             momentum: Fraction(0.0),
+            nesterov: None,
             weight_decay: NonNegative(0.0),
             decay_vectors: None,
             clip_norm: None,
@@ -84,6 +87,7 @@ impl ClientSettings {
         let rule = *self.optimizer.get_or_insert(if is_built_in { Rule::Sgd {} } else { Rule::adamw() });
         let is_sgd = rule == Rule::Sgd {};
         ensure!(is_sgd || self.momentum.0 == 0.0, "`client.momentum` is for sgd; adamw has `client.optimizer.betas`");
+        ensure!(self.nesterov != Some(true) || self.momentum.0 > 0.0, "`client.nesterov` needs a `client.momentum`");
         let NonNegative(lr) = *self.lr.get_or_insert(NonNegative(match (is_sgd, is_built_in, has_adapter) {
             (true, true, _) => 0.05,
             (true, false, _) => 0.01,
@@ -119,6 +123,7 @@ impl ClientSettings {
             rule,
             lr,
             momentum: self.momentum.0,
+            nesterov: self.nesterov == Some(true),
             weight_decay: self.weight_decay.0,
             decays_vectors: self.decay_vectors != Some(false),
             clip_norm,

@@ -2,6 +2,7 @@
 
 use tch::Tensor;
 
+use super::batches;
 use crate::compute::{Active, LossScale, download, upload};
 use crate::task::{Learner, Outcome, Pick};
 
@@ -19,16 +20,14 @@ pub fn of_step<'a, 'e>(
 ) -> &'a Tensor {
     let (earlier, scaled) = (outcomes.len(), picks.len().min(loss_scales.len()));
     let loss_scales = &mut loss_scales[..scaled];
+    let statistics = (scaled > 0).then(|| active.statistics.copy());
     loop {
-        let terms = |picks: &[Pick]| picks.iter().map(|pick| learner.terms(pick.example)).sum::<usize>();
         let factors =
             Vec::from_iter((0..picks.len()).map(|member| loss_scales.get(member).map_or(1.0, |scale| scale.factor)));
-        let scales = Vec::from_iter(picks.iter().zip(&factors).map(|(picks, factor)| factor / terms(picks) as f32));
+        let scales =
+            Vec::from_iter(picks.iter().zip(&factors).map(|(picks, factor)| factor / learner.divisor(picks) as f32));
         outcomes.truncate(earlier);
-        for batch in 0..picks.iter().map(|picks| picks.len().div_ceil(batch_size)).max().unwrap_or(0) {
-            let clients = picks.iter().map(|picks| picks.chunks(batch_size).nth(batch).unwrap_or_default().to_vec());
-            outcomes.push(learner.learn(clients.collect(), active, &scales));
-        }
+        outcomes.extend(batches::passes(picks, batch_size).map(|clients| learner.learn(clients, active, &scales)));
         let gradients = active.finish_step().1;
         if loss_scales.is_empty() {
             return gradients;
@@ -36,6 +35,7 @@ pub fn of_step<'a, 'e>(
         let sums: Vec<f32> = download(&gradients.sum_dim_intlist(1, false, None));
         let overflowed = loss_scales.iter_mut().zip(sums).filter(|(_, sum)| !sum.is_finite());
         if overflowed.fold(false, |any, (scale, _)| scale.lower() | any) {
+            statistics.iter().for_each(|before| active.statistics.shallow_clone().copy_(before));
             continue;
         }
         loss_scales.iter_mut().for_each(LossScale::count_step);

@@ -9,6 +9,7 @@ use tch::Tensor;
 use super::cohort::Member;
 use super::gradients;
 use super::population::Population;
+use super::private::Private;
 use super::state::State;
 use super::store::Held;
 use super::worker::Worker;
@@ -28,6 +29,8 @@ pub struct Group<'a> {
     pub(super) steps: Vec<Vec<Vec<Pick<'a>>>>,
     /// The round's model.
     pub downlink: &'a State,
+    /// `[members, values]`: what each keeps to itself, if the algorithm has such parameters.
+    pub(super) private: Option<Tensor>,
     /// What the round adds to each shared buffer.
     pub(super) additions: &'a [(&'static str, Tensor)],
 }
@@ -73,9 +76,12 @@ impl Group<'_> {
     /// Gives each member a copy of the round's model, and a fresh optimizer.
     pub fn begin(&self, rows: Rows) -> Local<'_> {
         let (Worker { learner, frozen, .. }, descent) = (self.worker, self.population.descent());
-        let rows = (rows == Rows::Touched && descent.leaves_unused_values()).then(|| self.tokens_read());
+        let keeps_table = self.private().is_some_and(|(private, _)| private.has_lookup);
+        let rows =
+            (rows == Rows::Touched && descent.leaves_unused_values() && !keeps_table).then(|| self.tokens_read());
         let replicas =
             Replicas::new(&learner.model.layout, frozen, &self.downlink.values, self.members.len(), rows.as_deref());
+        self.private().inspect(|(private, rows)| private.put(rows, &replicas.own(self.members.len())));
         Local {
             group: self,
             optimizer: Optimizer::new(descent, self.layout(), replicas.values()),
@@ -119,6 +125,10 @@ impl Group<'_> {
             held.insert(name.to_owned(), store.write(member.client, name, self.round, &row, &learner.model.layout)?);
         }
         Ok(())
+    }
+
+    fn private(&self) -> Option<(&Private, &Tensor)> {
+        self.worker.method.private.as_ref().zip(self.private.as_ref())
     }
 
     /// For each member, the distinct token ids of all its steps, ascending.
@@ -181,6 +191,12 @@ impl Local<'_> {
         }
         let mut tallies = vec![Tally::default(); steps.len()];
         learner.tally(&outcomes, &mut tallies);
+        if let Some((private, rows)) = self.group.private() {
+            // What the members keep has no part in their changes.
+            let own = replicas.own(steps.len());
+            rows.shallow_clone().copy_(&private.take(&own));
+            private.put(&private.take(&self.group.downlink.views(self.group.layout())), &own);
+        }
         let statistics = Some(self.replicas.statistics.shallow_clone()).filter(|own| own.numel() > 0);
         Trained { changes: self.replicas.into_changes(), tallies, statistics }
     }

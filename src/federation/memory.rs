@@ -36,7 +36,7 @@ impl Memory {
             (method.algorithm.shared().len(), method.kept(&descent), population.clients.per_round);
         let bytes = |values: usize| values.saturating_mul(size_of::<f32>());
         let (trainable, references) =
-            (model.layout.trainable_values() as usize, usize::from(trainer.pair_loss().is_some()));
+            (model.layout.trainable_values() as usize, usize::from(trainer.objective().has_pairs()));
         let train = dataset.examples.get(Split::Train);
         let longest = train.iter().map(|example| model.activation_bytes(example.rows())).max().unwrap_or(0);
         let activations = longest.saturating_mul(settings.batch_size.get().min(train.len()));

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rand::RngExt;
 use tch::Tensor;
 
+use super::private::Private;
 use super::stages::aggregators::{self, Aggregator, Defence};
 use super::stages::attacks::{self, Adversary, Attack, Reach};
 use super::stages::{Compression, Privacy, PrivacySettings};
@@ -60,7 +61,10 @@ pub struct Method {
     privacy_settings: Option<PrivacySettings>,
     /// Present once the method is fitted.
     pub privacy: Option<Privacy>,
+    pub(super) private: Option<Private>,
+    /// The statistics that travel, and the trainable values that do not.
     statistic_bytes: usize,
+    private_values: usize,
 }
 
 /// An error that is a result: the settings are sound, and the numbers are no longer finite.
@@ -123,7 +127,9 @@ impl Method {
             compression,
             privacy_settings: privacy,
             privacy: None,
+            private: None,
             statistic_bytes: 0,
+            private_values: 0,
         };
         method.check_pairs(&choice.kind).map(|()| method)
     }
@@ -151,6 +157,10 @@ impl Method {
                 "`algorithm: {algorithm}` sends a few scalars, from which everyone takes the same step, so `{key}` has nothing to act on; leave it out"
             );
         }
+        ensure!(
+            !self.server.averages() || self.algorithm.replay().is_none() && self.algorithm.split().is_none(),
+            "under `algorithm: {algorithm}` no server holds the model, so `server.average` has nothing to act on; leave it out"
+        );
         if self.defence.is_some() {
             ensure!(
                 !is_weighted,
@@ -181,6 +191,15 @@ impl Method {
             self.statistic_bytes == 0 || self.privacy_settings.is_none() || self.algorithm.replay().is_some(),
             "the epsilon of `privacy` would be false with a model that has buffers, such as batch norm's statistics, which get no noise; use group norm"
         );
+        self.private = Private::new(layout, &self.algorithm.private(layout).context("`algorithm`")?);
+        if let Some(Private { layout, statistics, .. }) = &self.private {
+            ensure!(
+                self.privacy_settings.is_none(),
+                "the epsilon of `privacy` would be false: the run's model has the mean of what clients keep, with no noise"
+            );
+            self.statistic_bytes -= statistics * size_of::<f32>();
+            self.private_values = layout.trainable_values() as usize - statistics;
+        }
         self.algorithm.check(population).context("`algorithm`")?;
         let attackers = self.adversary.as_ref().map_or(Ok(1), |adversary| adversary.expected(population))?;
         if let Some(defence) = &mut self.defence {
@@ -224,6 +243,11 @@ impl Method {
     /// How many buffers each client remembers.
     pub fn kept(&self, descent: &Descent) -> usize {
         self.algorithm.kept(descent).len() + usize::from(self.compression.is_some_and(Compression::feeds_back))
+    }
+
+    /// Whether clients remember anything.
+    pub fn keeps_state(&self, descent: &Descent) -> bool {
+        self.kept(descent) > 0 || self.private.is_some()
     }
 
     pub(super) fn attack(&self, reach: Reach) -> Option<&dyn Attack> {
@@ -346,6 +370,7 @@ impl Method {
         if self.algorithm.roster() != Roster::Cohort {
             return Traffic::default();
         }
+        let values = values - self.private_values;
         let (whole, shared) = (values * size_of::<f32>(), self.algorithm.shared().len());
         // What attackers forge together is not compressed.
         let uncompressed = if self.attack(Reach::Cohort).is_some() { attackers } else { 0 };

@@ -11,6 +11,7 @@ mod leads;
 mod memory;
 mod method;
 mod population;
+mod private;
 mod probe;
 mod round;
 mod schedule;

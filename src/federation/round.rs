@@ -97,7 +97,15 @@ pub struct Federation<'a> {
     /// Only rank 0 has it.
     index: Index,
     new_leads: Leads,
-    are_workers_current: bool,
+    /// What the workers were last sent, unless the model has moved since.
+    sent: Option<Sent>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Sent {
+    Model,
+    /// The moving average.
+    Result,
 }
 
 impl<'a> Federation<'a> {
@@ -130,7 +138,7 @@ impl<'a> Federation<'a> {
             new_leads: state.leads(),
             state,
             index,
-            are_workers_current: false,
+            sent: None,
         })
     }
 
@@ -138,7 +146,7 @@ impl<'a> Federation<'a> {
     pub fn serve(&mut self) -> Result<()> {
         loop {
             match self.world.share(|| unreachable!("only rank 0 gives orders"))? {
-                Order::Receive => self.receive(),
+                Order::Receive => self.receive(&self.state),
                 Order::Begin => self.state.values = self.model.starting_values()?,
                 Order::Replay { round, scalars } => during(Phase::Aggregation, || self.replay(round, &scalars))?,
                 Order::Train { round, hands, leads } => drop(self.train_hands(round, &hands, &leads)?),
@@ -173,15 +181,19 @@ impl<'a> Federation<'a> {
             self.announce(Order::Replay { round, scalars: scalars.clone() })?;
             self.replay(round, &scalars).map(|()| traffic)?
         } else {
-            let device = self.state.values.device();
-            aggregate.inspect(|change| self.method.server.step(&mut self.state, &change.to(device)));
+            let (device, layout) = (self.state.values.device(), &self.model.layout);
+            let private = method.private.as_ref().filter(|_| aggregate.is_some());
+            let mean = private.map(|private| private.take(&self.state.views(layout)).to(Device::Cpu) + inbox.private);
+            aggregate.inspect(|change| method.server.step(&mut self.state, &change.to(device)));
             for (name, addition) in inbox.additions {
                 drop(self.state.update(name, 0.0, |buffer| addition + buffer));
             }
             if let Some(statistics) = self.state.statistics() {
                 self.state.set_statistics(inbox.statistics + statistics);
             }
-            self.are_workers_current = false;
+            private.zip(mean).inspect(|(private, mean)| private.put(mean, &self.state.views(layout)));
+            method.server.keep_average(&mut self.state, cohort.round);
+            self.sent = None;
             self.method.traffic(
                 self.state.values.numel(),
                 [cohort.members.len(), cohort.attackers().len(), cohort.dropped.len()],
@@ -213,22 +225,23 @@ impl<'a> Federation<'a> {
 
     /// Tells the other ranks what comes next, after sending them the model if theirs is old.
     fn announce(&mut self, order: Order) -> Result<()> {
-        if !std::mem::replace(&mut self.are_workers_current, true) && self.world.size() > 1 {
+        let is_scored = self.method.server.averages() && !matches!(order, Order::Train { .. });
+        let needed = if is_scored { Sent::Result } else { Sent::Model };
+        if self.sent.replace(needed) != Some(needed) && self.world.size() > 1 {
             if self.journal.is_some() && Journal::is_empty(&self.state) {
                 self.world.share(|| Ok(Order::Begin))?;
             } else {
                 self.world.share(|| Ok(Order::Receive))?;
-                self.receive();
+                self.receive(&if is_scored { self.state.result() } else { self.state.to(self.state.values.device()) });
             }
         }
         self.world.share(|| Ok(order)).map(drop)
     }
 
-    fn receive(&self) {
+    fn receive(&self, state: &State) {
         let shared =
-            self.method.sent_buffers(&self.population.descent()).into_iter().map(|(name, _)| &self.state.buffers[name]);
-        for mut tensor in
-            [&self.state.values].into_iter().chain(shared).chain(self.state.statistics()).map(Tensor::shallow_clone)
+            self.method.sent_buffers(&self.population.descent()).into_iter().map(|(name, _)| &state.buffers[name]);
+        for mut tensor in [&state.values].into_iter().chain(shared).chain(state.statistics()).map(Tensor::shallow_clone)
         {
             let is_on_host = tensor.device() == Device::Cpu;
             let mut host = if is_on_host {
@@ -262,6 +275,10 @@ impl<'a> Federation<'a> {
             },
             additions,
             statistics: self.state.statistics().map_or_else(|| Tensor::from_slice::<f32>(&[]), Tensor::zeros_like),
+            private: Tensor::zeros(
+                [self.method.private.as_ref().map_or(0, |private| private.layout.trainable_values())],
+                (Kind::Float, Device::Cpu),
+            ),
         };
 
         let examples = hands
@@ -288,7 +305,7 @@ impl<'a> Federation<'a> {
                 .iter()
                 .map(|(_, addition)| addition)
                 .chain((!self.method.gathers()).then_some(&inbox.uplinks))
-                .chain([&inbox.statistics]);
+                .chain([&inbox.statistics, &inbox.private].into_iter().filter(|sum| sum.numel() > 0));
             sums.for_each(|sum| world.sum_others(host_values(&mut sum.to(Device::Cpu))));
         }
         Ok((reports.into_iter().flatten().collect(), inbox))
@@ -317,7 +334,7 @@ impl<'a> Federation<'a> {
                     client,
                     index.get(&client),
                     own.iter().map(|&example| &examples[example as usize]).collect(),
-                    &self.state,
+                    &self.state.result(),
                 )
             };
             self.own_part(&scored).map(of_client).collect::<Result<Vec<_>>>()
@@ -327,7 +344,7 @@ impl<'a> Federation<'a> {
 
     /// Gives rank 0 a tally for each set of examples that a worker takes.
     fn score(&self, sets: impl FnOnce(&Worker<'a>) -> Vec<Vec<&'a Example>>) -> Result<Vec<Tally>> {
-        let tallies = self.worker.as_ref().map(|worker| worker.evaluate(&sets(worker), &self.state));
+        let tallies = self.worker.as_ref().map(|worker| worker.evaluate(&sets(worker), &self.state.result()));
         Ok(self.world.collect(tallies.transpose()?.unwrap_or_default())?.concat())
     }
 
@@ -393,7 +410,7 @@ impl Rounds for Federation<'_> {
     }
 
     fn evaluate_personal(&mut self) -> Result<Vec<Tally>> {
-        if self.method.algorithm.personal().is_none() {
+        if self.method.algorithm.personal().is_none() && self.method.private.is_none() {
             return Ok(Vec::new());
         }
         self.announce(Order::EvaluatePersonal(self.index.clone()))?;

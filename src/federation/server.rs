@@ -27,6 +27,8 @@ pub struct ServerSettings {
     momentum: Option<Fraction>,
     /// A client's weight in the mean.
     pub(super) weighting: Option<Weighting>,
+    /// Score and write a moving average of the rounds' models, of which at most this share stays in each round.
+    average: Option<Fraction>,
 }
 
 /// A client's weight in the mean.
@@ -123,6 +125,17 @@ impl ServerSettings {
         }
         state.values = state.values.copy();
         add_scaled(&state.values, &direction, lr);
+    }
+
+    pub(super) fn averages(&self) -> bool {
+        self.average.is_some_and(|decay| decay.0 > 0.0)
+    }
+
+    /// After a round's step. The average reaches back a ninth of the run at most, so that it forgets the first weights.
+    pub(super) fn keep_average(&self, state: &mut State, round: usize) {
+        if let Some(Fraction(decay)) = self.average.filter(|_| self.averages()) {
+            state.average(decay.min(round as f64 / (round + 9) as f64));
+        }
     }
 
     fn rates(&self) -> (f64, f64) {

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use tch::{Device, Tensor};
 
 const STATISTICS: &str = "statistics";
+const AVERAGE: &str = "average";
+const AVERAGE_STATISTICS: &str = "average_statistics";
 
 /// Rank 0 replaces these tensors and never changes one in place, since a checkpoint may be reading it. The
 /// exception is the values and buffers of an algorithm that replays, which a checkpoint can rebuild from the notes.
@@ -29,6 +31,23 @@ impl State {
 
     pub(super) fn set_statistics(&mut self, statistics: Tensor) {
         self.notes.insert(STATISTICS.to_owned(), statistics);
+    }
+
+    /// Moves the average of the rounds' models, of which this share stays.
+    pub(super) fn average(&mut self, decay: f64) {
+        let moved = |now: &Tensor, average: Option<&Tensor>| now.lerp(average.unwrap_or(now), decay);
+        self.buffers.insert(AVERAGE.to_owned(), moved(&self.values, self.buffers.get(AVERAGE)));
+        if let Some(statistics) = self.statistics().map(|now| moved(now, self.notes.get(AVERAGE_STATISTICS))) {
+            self.notes.insert(AVERAGE_STATISTICS.to_owned(), statistics);
+        }
+    }
+
+    /// The model that is scored and written: the moving average, if there is one.
+    pub fn result(&self) -> Self {
+        let mut result = self.to(self.values.device());
+        result.values = result.buffers.remove(AVERAGE).unwrap_or(result.values);
+        result.notes.remove(AVERAGE_STATISTICS).into_iter().for_each(|average| result.set_statistics(average));
+        result
     }
 
     /// It shares memory with this one, if that is on the device already.

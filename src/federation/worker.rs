@@ -8,9 +8,11 @@ use serde::{Deserialize, Serialize};
 use tch::{Device, Tensor};
 
 use super::leads::Leads;
+use super::private::{PRIVATE, Private};
 use super::stages::attacks::Reach;
 use super::{Group, Held, Member, Memory, Method, Population, State, Store, Trained, batches};
 use crate::activity::{Phase, during};
+use crate::compute::all_finite;
 use crate::compute::{Changes, Frozen, Plain};
 use crate::task::{Evaluator, Example, Learner, Pick, Reference, Tally, Verdict};
 
@@ -37,6 +39,8 @@ pub struct Inbox {
     pub additions: Vec<(&'static str, Tensor)>,
     /// The weighted sum of the changes in the model's statistics, in host memory.
     pub statistics: Tensor,
+    /// The same of how far the private parameters lie from the server's.
+    pub private: Tensor,
 }
 
 pub struct Worker<'a> {
@@ -44,7 +48,9 @@ pub struct Worker<'a> {
     pub(super) frozen: Frozen,
     pub(super) store: Store,
     population: Population<'a>,
-    method: &'a Method,
+    pub(super) method: &'a Method,
+    /// What a client keeps to itself before its first round, `[1, values]`.
+    first_private: Option<Tensor>,
     group_size: usize,
     /// What a pass may take.
     room: usize,
@@ -83,7 +89,13 @@ impl<'a> Worker<'a> {
         if let Some(bytes) = on_gpu {
             learner.most_scores = (bytes / BYTES_FOR_EACH_SCORE).clamp(learner.most_scores, MOST_SCORES_ON_GPU);
         }
+        let first_private = |private: &Private| {
+            let [values, statistics] =
+                [model.starting_values()?, model.starting_statistics()?].map(|flat| flat.unsqueeze(0));
+            anyhow::Ok(private.take(&model.layout.all_views(&values, None, &statistics)))
+        };
         Ok(Self {
+            first_private: method.private.as_ref().map(first_private).transpose()?,
             group_size: group_size.map_or(fitting.max(1), usize::from).min(model.largest_group()),
             evaluator: Evaluator::new(&learner, on_gpu)?,
             reference: Reference::new(&learner, &frozen)?,
@@ -118,41 +130,94 @@ impl<'a> Worker<'a> {
         let mut order: Vec<usize> = (0..hand.len()).collect();
         order.sort_by_key(|&place| Reverse(self.population.size(hand[place].0.client)));
         let even_size = hand.len().div_ceil(hand.len().div_ceil(self.group_size).max(1)).max(1);
-        let mut reports = Vec::new();
-        for places in order.chunks(even_size) {
-            let members: Vec<(Member, Held)> = places.iter().map(|&place| hand[place].clone()).collect();
-            let mislabelled: Vec<Option<Vec<Example>>> =
-                members.iter().map(|(member, _)| self.mislabelled(member)).collect();
-            let steps_of = |(owner, (Member { client, .. }, _)): (usize, &(Member, Held))| {
-                let examples = mislabelled[owner]
-                    .as_ref()
-                    .map_or_else(|| self.population.examples_of(*client).collect(), Vec::from_iter);
-                batches::steps(self.population.settings, examples, self.population.seed, [round, *client], owner)
+        let mislabelled = Vec::from_iter(hand.iter().map(|(member, _)| self.mislabelled(member)));
+        let examples: Vec<Vec<&Example>> = hand
+            .iter()
+            .zip(&mislabelled)
+            .map(|((member, _), own)| {
+                own.as_ref().map_or_else(|| self.population.examples_of(member.client).collect(), Vec::from_iter)
+            })
+            .collect();
+        let Population { settings, seed, .. } = self.population;
+        let draw = |places: &[usize]| {
+            let of_member = |(owner, &place): (usize, &usize)| {
+                batches::steps(settings, &examples[place], seed, [round, hand[place].0.client], owner)
             };
-            let (population, mut steps) = (self.population, Vec::from_iter(members.iter().enumerate().map(steps_of)));
-            let mut leads = self.refer(steps.iter_mut().flatten().flatten());
-            let mut group =
-                Group { population, round, worker: self, members, steps, downlink, additions: &inbox.additions };
-            let Trained { mut changes, tallies, statistics } = self.method.train(&mut group)?;
-            let shares = Vec::from_iter(group.members.iter().map(|(member, _)| member.share));
-            if let Some(statistics) = statistics {
-                // A robust rule goes on without a client that diverged, and so must these.
-                let moved = (statistics - &self.frozen.statistics).nan_to_num(0.0, 0.0, 0.0);
-                Changes::whole(moved.to(Device::Cpu)).add_to(&inbox.statistics, &shares);
-            }
-            if self.method.gathers() {
-                places
-                    .iter()
-                    .zip(changes.dense().unbind(0))
-                    .for_each(|(&place, row)| inbox.uplinks.get(place as i64).copy_(&row));
-            } else {
-                changes.add_to(&inbox.uplinks, &shares);
-            }
+            let steps = Vec::from_iter(places.iter().enumerate().map(of_member));
+            self.learner.expect(batches::in_order(&steps, settings.batch_size.get()));
+            steps
+        };
+        // Each group's steps are drawn while the one before it has yet to train, so that its images are ready in time.
+        let (mut drawn, mut reports) =
+            (order.chunks(even_size).map(|places| (places, draw(places))).peekable(), Vec::new());
+        while let Some((places, mut steps)) = drawn.next() {
+            drawn.peek();
+            let (members, mut leads) = (
+                Vec::from_iter(places.iter().map(|&place| hand[place].clone())),
+                self.refer(steps.iter_mut().flatten().flatten()),
+            );
+            let private = members
+                .iter()
+                .map(|(member, held)| self.private_of(member.client, held))
+                .collect::<Result<Option<Vec<_>>>>()?;
+            let (population, private) = (self.population, private.map(|rows| Tensor::cat(&rows, 0)));
+            let mut group = Group {
+                population,
+                round,
+                worker: self,
+                members,
+                steps,
+                downlink,
+                private,
+                additions: &inbox.additions,
+            };
+            let tallies = self.train_group(&mut group, places, inbox)?;
             reports.extend(group.members.into_iter().zip(tallies).map(|((Member { client, .. }, held), tally)| {
                 Report { client, tally, held, leads: std::mem::take(&mut leads) }
             }));
         }
+        self.learner.collator.loader().inspect(|loader| loader.forget());
         Ok(reports)
+    }
+
+    /// `places` are its members' in the hand.
+    fn train_group(&self, group: &mut Group, places: &[usize], inbox: &Inbox) -> Result<Vec<Tally>> {
+        let Trained { mut changes, tallies, statistics } = self.method.train(group)?;
+        let shares = Vec::from_iter(group.members.iter().map(|(member, _)| member.share));
+        // A robust rule goes on without a client that diverged, and so must these.
+        let add_unstaged = |moved: Tensor, sum: &Tensor| {
+            Changes::whole(moved.nan_to_num(0.0, 0.0, 0.0).to(Device::Cpu)).add_to(sum, &shares)
+        };
+        statistics.inspect(|own| add_unstaged(own - &self.frozen.statistics, &inbox.statistics));
+        if let Some((private, rows)) = self.method.private.as_ref().zip(group.private.as_ref()) {
+            add_unstaged(rows - private.take(&group.downlink.views(group.layout())).to(Device::Cpu), &inbox.private);
+            for ((member, held), row) in group.members.iter_mut().zip(rows.unbind(0)).filter(|(_, row)| all_finite(row))
+            {
+                held.insert(
+                    PRIVATE.to_owned(),
+                    self.store.write(member.client, PRIVATE, group.round, &row, &private.layout)?,
+                );
+            }
+        }
+        if self.method.gathers() {
+            places
+                .iter()
+                .zip(changes.dense().unbind(0))
+                .for_each(|(&place, row)| inbox.uplinks.get(place as i64).copy_(&row));
+        } else {
+            changes.add_to(&inbox.uplinks, &shares);
+        }
+        Ok(tallies)
+    }
+
+    /// What the client keeps to itself, `[1, values]` in host memory.
+    fn private_of(&self, client: usize, held: &Held) -> Result<Option<Tensor>> {
+        match self.method.private.as_ref().zip(held.get(PRIVATE)) {
+            Some((private, &version)) => {
+                Ok(Some(self.store.read(client, PRIVATE, version, &private.layout)?.unsqueeze(0)))
+            }
+            None => Ok(self.first_private.as_ref().map(Tensor::shallow_clone)),
+        }
     }
 
     /// Scores a client's own model, or else the state's, on these examples.
@@ -166,6 +231,13 @@ impl<'a> Worker<'a> {
         let mut own = state.to(state.values.device());
         if let Some((name, &version)) = self.method.algorithm.personal().and_then(|name| held?.get_key_value(name)) {
             own.values = self.store.read(client, name, version, &self.learner.model.layout)?;
+        }
+        // A client that has not trained yet is scored as any newcomer would be, by the server's model.
+        if let Some((private, held)) = self.method.private.as_ref().zip(held.filter(|held| held.contains_key(PRIVATE)))
+        {
+            own.values = own.values.copy();
+            own.statistics().map(Tensor::copy).into_iter().for_each(|statistics| own.set_statistics(statistics));
+            self.private_of(client, held)?.inspect(|row| private.put(row, &own.views(&self.learner.model.layout)));
         }
         Ok(self.evaluate(&[examples], &own)?.remove(0))
     }

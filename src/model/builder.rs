@@ -61,7 +61,7 @@ pub enum Role {
 pub struct Builder<'a> {
     pub(super) stored: &'a Stored,
     pub(super) adapter: Option<&'a Adapter>,
-    settings: &'a ModelSettings,
+    pub(super) settings: &'a ModelSettings,
     /// Whether the stored head is for the same classes.
     keeps_head: bool,
     dropouts: usize,
@@ -140,6 +140,25 @@ impl<'a> Builder<'a> {
             self.declare(name, shape, stored.map_or(otherwise, |(name, _)| Origin::Stored(name.to_owned())), false);
         self.built.layout.mark_statistic(param);
         param
+    }
+
+    /// A statistic, unless `model.frozen` names it.
+    pub fn running(&mut self, name: String, shape: &[i64], otherwise: Origin) -> Param {
+        if self.is_frozen(&name) { self.drawn(name, shape, otherwise) } else { self.statistic(name, shape, otherwise) }
+    }
+
+    /// One of a head. It starts from the stored one if that was for the same classes.
+    pub fn of_head(&mut self, name: String, shape: &[i64], otherwise: Origin) -> Param {
+        if self.keeps_head { self.drawn(name, shape, otherwise) } else { self.declare(name, shape, otherwise, true) }
+    }
+
+    /// As [`Self::pretrained`], with a first value of its own for a model that has no checkpoint.
+    pub fn pretrained_or(&mut self, name: String, shape: &[i64], otherwise: Origin) -> Result<Param> {
+        if self.stored.is_empty() {
+            Ok(self.declare(name, shape, otherwise, true))
+        } else {
+            self.pretrained(name, shape, Role::Other)
+        }
     }
 
     /// A parameter that the checkpoint must have, if there is one. It trains unless there is an adapter that did not save it.
@@ -281,11 +300,14 @@ impl<'a> Builder<'a> {
         Ok(copy.equal(&base.to_kind(copy.kind())))
     }
 
+    fn is_frozen(&self, name: &str) -> bool {
+        self.settings.frozen.iter().any(|Name(part)| holds(name, part))
+    }
+
     fn declare(&mut self, name: String, shape: &[i64], origin: Origin, trainable: bool) -> Param {
         self.built.origins.push(origin);
         self.built.roles.push(Role::Other);
-        let is_held_still =
-            trainable && (self.settings.is_final || self.settings.frozen.iter().any(|Name(part)| holds(&name, part)));
+        let is_held_still = trainable && (self.settings.is_final || self.is_frozen(&name));
         let param =
             self.built.layout.declare(Spec { name, shape: shape.to_vec(), trainable: trainable && !is_held_still });
         self.built.held_still.extend(is_held_still.then_some(param));

@@ -9,7 +9,9 @@ use serde_json::{Map, Value, json};
 use tch::{Kind, Tensor};
 
 use super::adapter::peft;
+use super::architectures::resnet::PREPROCESSOR;
 use super::pretrained::{CONFIG, Pretrained, read_json};
+use super::settings::Normalisation;
 use super::source::TEMPLATE;
 use super::{Head, Model, stored, tokenizer};
 use crate::compute::{Param, Precision, write_tensors};
@@ -70,6 +72,7 @@ impl Model {
         match self.head_kind {
             Head::Example(_) => ("ForSequenceClassification", "SEQ_CLS"),
             Head::Token(_) => ("ForTokenClassification", "TOKEN_CLS"),
+            Head::Boxes(_) => unreachable!("no transformer detects"),
             Head::NextToken | Head::Words { .. } => ("ForCausalLM", "CAUSAL_LM"),
         }
     }
@@ -78,7 +81,7 @@ impl Model {
     fn describe(&self, folder: &Path, precision: Precision, unties: bool) -> Result<()> {
         fs::create_dir_all(folder)?;
         let mut config = match &self.pretrained {
-            None => json!({ "model_type": self.built_in, "images": self.images }),
+            None => self.describe_own(folder)?,
             Some(pretrained @ Pretrained { config, architecture, .. }) => {
                 self.copy_tokenizer(pretrained, folder)?;
                 let mut config = config.clone();
@@ -106,6 +109,21 @@ impl Model {
             config["label2id"] = classes.map(|(id, name)| (name.clone(), json!(id))).collect();
         }
         write_json(&folder.join(CONFIG), &config)
+    }
+
+    /// The `config.json` of a model that is no transformer.
+    fn describe_own(&self, folder: &Path) -> Result<Value> {
+        let (mut config, mut form) =
+            (json!({ "model_type": self.built_in, "images": self.images }), self.settings.form());
+        form.norm.take_if(|norm| *norm == Normalisation::Batch {});
+        if let Some((published, images)) = self.published.as_ref().zip(self.images.as_ref()) {
+            let preprocessor;
+            (config, preprocessor) = published.described(images, self.head_kind.classes(), form.norm.is_some());
+            preprocessor.iter().try_for_each(|own| write_json(&folder.join(PREPROCESSOR), own))?;
+        }
+        let form: Map<String, Value> = serde_json::from_value(serde_json::to_value(form)?)?;
+        form.into_iter().for_each(|(key, value)| config[key] = value);
+        Ok(config)
     }
 
     fn copy_tokenizer(&self, pretrained: &Pretrained, folder: &Path) -> Result<()> {

@@ -8,6 +8,8 @@ use hf_hub::{HFClientSync, HFError, HFRepositorySync};
 
 use super::adapter::peft;
 use super::architectures::BUILT_IN;
+use super::architectures::resnet::{PREPROCESSOR, Published};
+use super::pretrained::read_json;
 use super::pretrained::{CONFIG, Pretrained};
 use super::{stored, tokenizer};
 use crate::activity;
@@ -29,16 +31,21 @@ pub fn fetch(id: &str, with_weights: bool) -> Result<PathBuf> {
     let config = config.ok_or_else(if is_offline() { not_cached } else { unknown_model })?;
     let folder = config.parent().context("the hub's cache has no folder for the model")?.to_owned();
     let is_adapter = || folder.join(peft::CONFIG).exists();
-    if with_weights && !is_adapter() {
-        // A model that we cannot run is refused before its weights are downloaded.
-        Pretrained::open(&folder)?;
-    }
     repository.revision = folder.file_name().map(|commit| commit.to_string_lossy().into_owned());
-    for file in tokenizer::FILES {
-        repository.file(file)?;
-    }
-    if !folder.join(tokenizer::DEFINITION).exists() {
-        repository.file(tokenizer::WORD_PIECES)?;
+    // A model that we cannot run is refused before its weights are downloaded.
+    if !is_adapter() && Published::is_described_by(&read_json(&config)?) {
+        repository.file(PREPROCESSOR)?;
+        Published::open(&folder)?;
+    } else {
+        if with_weights && !is_adapter() {
+            Pretrained::open(&folder)?;
+        }
+        for file in tokenizer::FILES {
+            repository.file(file)?;
+        }
+        if !folder.join(tokenizer::DEFINITION).exists() {
+            repository.file(tokenizer::WORD_PIECES)?;
+        }
     }
     if !with_weights
         || !is_adapter() && !folder.join(stored::INDEX).exists() && repository.file(stored::SINGLE)?.is_some()

@@ -32,9 +32,11 @@ use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
 pub use self::adapter::{Adapter, Ia3, Lora, Virtual};
-pub use self::architectures::NO_DECODER;
+use self::architectures::resnet::Published;
 use self::architectures::scripted::Scripted;
+pub use self::architectures::yolo::{LEVELS, Level};
 use self::architectures::{BuiltIn, Network};
+pub use self::architectures::{NO_DECODER, NO_DETECTOR};
 use self::builder::{Builder, Built};
 pub use self::chat::ChatTemplate;
 pub use self::export::SHARD_BYTES;
@@ -42,7 +44,7 @@ pub use self::generation::{Continuation, GenerationSettings, Generator, Prompt};
 use self::origin::Origin;
 pub use self::packing::{Geometry, Packing, Sequence};
 use self::pass::Stages;
-pub use self::pass::{Pass, Stage};
+pub use self::pass::{Pass, Stage, Training};
 pub use self::pretrained::Pretrained;
 pub use self::settings::ModelSettings;
 pub use self::source::{Source, Start};
@@ -53,6 +55,7 @@ pub use self::trace::{Placed, Trace};
 #[cfg(doc)]
 use crate::compute::Weights;
 use crate::compute::{Layout, Param, Precision, Seed};
+use crate::data::Framing;
 
 /// What a model outputs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -61,6 +64,8 @@ pub enum Head {
     Example(Vec<String>),
     /// Scores of the named classes for single tokens.
     Token(Vec<String>),
+    /// For each anchor of the [`LEVELS`]: a box, whether it holds an object, and scores of the named classes.
+    Boxes(Vec<String>),
     /// Scores of the vocabulary for the token that follows.
     NextToken,
     /// Those of some tokens alone, one for each of the named classes.
@@ -74,13 +79,16 @@ impl Head {
         match self {
             Self::Example(_) => Self::Example(classes),
             Self::Token(_) => Self::Token(classes),
+            Self::Boxes(_) => Self::Boxes(classes),
             Self::NextToken | Self::Words { .. } => Self::NextToken,
         }
     }
 
     pub fn classes(&self) -> &[String] {
         match self {
-            Self::Example(classes) | Self::Token(classes) | Self::Words { classes, .. } => classes,
+            Self::Example(classes) | Self::Token(classes) | Self::Boxes(classes) | Self::Words { classes, .. } => {
+                classes
+            }
             Self::NextToken => &[],
         }
     }
@@ -96,6 +104,9 @@ pub struct ImageFormat {
     /// Present if the values are not bytes but numbers, from these columns of a table.
     #[serde(default)]
     pub columns: Option<Vec<String>>,
+    /// Present if images are scaled to the shape.
+    #[serde(default)]
+    pub framing: Option<Framing>,
 }
 
 impl ImageFormat {
@@ -145,6 +156,7 @@ pub struct Model {
     /// One of these two is present, and for a TorchScript module of text both are.
     pretrained: Option<Pretrained>,
     built_in: Option<String>,
+    published: Option<Published>,
     head_kind: Head,
     images: Option<ImageFormat>,
     /// For each parameter, whether another party has it.
@@ -175,13 +187,19 @@ impl Model {
         let network = match (&start.pretrained, start.built_in.as_deref().and_then(architectures::built_in), images) {
             _ if let Some(script) = &script => Network { body: vec![Box::new(script.clone())], head: Vec::new() },
             (Some(model), ..) => model.blueprint.build(&mut builder, &head)?,
-            (_, Some(BuiltIn::Images(build)), Some(images)) => {
+            (.., Some(images)) if let Some(published) = &start.published => {
+                published.resnet.build(&mut builder, images.shape.map(|size| size as i64), outputs as i64)?
+            }
+            (_, Some(BuiltIn::Detector(_)), _) if !matches!(head, Head::Boxes(_)) => {
+                anyhow::bail!("`model.name`: {} is for `task: detection`", settings.name)
+            }
+            (_, Some(BuiltIn::Images(build) | BuiltIn::Detector(build)), Some(images)) => {
                 build(&mut builder, images.shape.map(|size| size as i64), outputs as i64)?
             }
             (_, Some(BuiltIn::Characters(build)), None) => build(&mut builder, outputs as i64)?,
             _ => anyhow::bail!("`model.name`: {} does not read what this task gives", settings.name),
         };
-        let (built, Start { pretrained, built_in, template, .. }) = (builder.finish()?, start);
+        let (built, Start { pretrained, built_in, published, template, .. }) = (builder.finish()?, start);
         Ok(Self {
             is_foreign: vec![false; built.origins.len()],
             layout: built.layout.clone(),
@@ -200,6 +218,7 @@ impl Model {
             script,
             pretrained,
             built_in,
+            published,
             head_kind: head,
             images: images.cloned(),
         })

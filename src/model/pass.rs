@@ -13,12 +13,32 @@ pub struct Pass<'a> {
     pub packing: Option<&'a Packing>,
     /// Each row's dropout key, `[clients, rows, 1]`. Without them, dropout is off.
     pub keys: Option<Tensor>,
+    /// Present if the pass is one of training.
+    pub training: Option<Training<'a>>,
     /// Present while text is generated.
     pub recall: Option<&'a Recall<'a>>,
     pub device: Device,
 }
 
-impl Pass<'_> {
+#[derive(Clone, Copy)]
+pub struct Training<'a> {
+    /// How many examples each client has in the batch. The rest of its rows are filling.
+    pub examples: &'a [usize],
+    /// Whether these rows have been through the stage before, and have moved its statistics then.
+    pub is_repeat: bool,
+}
+
+impl<'a> Pass<'a> {
+    /// With nothing but the weights.
+    pub fn plain(weights: &'a dyn Weights, device: Device) -> Self {
+        Self { weights, packing: None, keys: None, training: None, recall: None, device }
+    }
+
+    pub(super) fn repeated(&self) -> Self {
+        let training = self.training.map(|training| Training { is_repeat: true, ..training });
+        Self { training, ..self.with_keys(Tensor::shallow_clone) }
+    }
+
     /// The same pass over those rows alone that the loss reads.
     pub fn at_read_rows(&self) -> Self {
         self.with_keys(|keys| self.packing.map_or_else(|| keys.shallow_clone(), |packing| packing.read_rows(keys)))
@@ -49,7 +69,7 @@ pub trait Stage {
 
 pub type Stages = Vec<Box<dyn Stage>>;
 
-impl Stage for [Box<dyn Stage>] {
+impl Stage for Stages {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
         self.iter().fold(x.shallow_clone(), |x, stage| stage.forward(&x, pass))
     }

@@ -79,7 +79,7 @@ impl Pretrained {
 fn interpret(mut config: Map<String, Value>) -> Result<(&'static Architecture, Box<dyn Blueprint>)> {
     let model_type = config.get("model_type").and_then(Value::as_str).context("it has no `model_type`")?;
     let Some(architecture) = PRETRAINED.iter().find(|known| known.model_type == model_type) else {
-        let known: Vec<&str> = PRETRAINED.iter().map(|known| known.model_type).collect();
+        let known: Vec<&str> = PRETRAINED.iter().map(|known| known.model_type).chain(["resnet"]).collect();
         bail!("the model type `{model_type}` is not implemented; these are: {}", known.join(", "));
     };
     let matches = |key: &str, pattern: &str| match pattern.split_once('*') {

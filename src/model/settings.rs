@@ -1,5 +1,7 @@
 //! The `model` part of an experiment.
 
+use std::num::NonZeroU16;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -7,6 +9,7 @@ use super::adapter::Adapter;
 use super::architectures;
 use crate::compute::{Precision, Quantisation};
 use crate::data::Name;
+use crate::settings::Positive;
 use crate::settings::{Fraction, choice};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -33,6 +36,14 @@ pub struct ModelSettings {
     pub checkpointing: bool,
     /// Replaces the rate of each of the model's own dropouts.
     pub dropout: Option<Fraction>,
+    /// Of a ResNet or a detector. Without a value, batch norm.
+    #[serde(default, with = "choice")]
+    #[schemars(with = "Option<choice::Kinds<Normalisation>>")]
+    pub norm: Option<Normalisation>,
+    /// Multiplies a detector's channels. Without a value, 0.5.
+    pub width: Option<Positive>,
+    /// Multiplies its bottlenecks. Without a value, 0.33.
+    pub depth: Option<Positive>,
     /// Parameters do not train if their dotted names hold one of these.
     #[serde(default)]
     pub frozen: Vec<Name>,
@@ -41,7 +52,40 @@ pub struct ModelSettings {
     pub is_final: bool,
 }
 
+/// The `model.norm` choice.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Normalisation {
+    /// Over each channel of a client's batch, with running statistics for evaluation.
+    Batch {},
+    /// Over groups of each image's channels.
+    Group {
+        /// How many there are.
+        #[serde(default = "usual_groups")]
+        groups: NonZeroU16,
+    },
+}
+
+fn usual_groups() -> NonZeroU16 {
+    NonZeroU16::new(2).expect("two is not zero")
+}
+
+/// The settings that change what a model of images is made of. A trained one's `config.json` has them.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Form {
+    #[serde(default, with = "choice", skip_serializing_if = "Option::is_none")]
+    pub norm: Option<Normalisation>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub width: Option<Positive>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub depth: Option<Positive>,
+}
+
 impl ModelSettings {
+    pub(super) fn form(&self) -> Form {
+        Form { norm: self.norm, width: self.width, depth: self.depth }
+    }
+
     pub fn names_script(&self) -> bool {
         [".pt", ".pth"].iter().any(|end| self.name.ends_with(end)) && !std::path::Path::new(&self.name).is_dir()
     }

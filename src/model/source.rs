@@ -9,15 +9,23 @@ use serde_json::{Value, json};
 
 use super::adapter::Adapter;
 use super::adapter::peft::{self, SavedAdapter};
+use super::architectures::resnet::{PREPROCESSOR, Published};
 use super::architectures::scripted::{self, TORCHSCRIPT};
+use super::architectures::yolo;
 use super::architectures::{self, BuiltIn, char_lstm, pangu};
 use super::pretrained::{CONFIG, Pretrained, read_json};
+use super::settings::Form;
 use super::stored::{self, Stored};
 use super::{Geometry, Head, ImageFormat, ModelSettings, Tokenizer, hub, tokenizer};
 use crate::compute::Precision;
+use crate::data::Framing;
+use crate::settings::{self, Positive};
 
 /// A key of ours in `config.json`. transformers passes over it.
 pub(super) const TEMPLATE: &str = "_fedmpi_template";
+
+/// How the names of the built-in ResNets start, and the name of any that is in another library's files.
+const RESNET: &str = "resnet";
 
 /// Where a model's definition and weights are.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,6 +47,8 @@ pub struct Start {
     /// One of these two is present.
     pub pretrained: Option<Pretrained>,
     pub built_in: Option<String>,
+    /// Present for a ResNet of transformers or timm.
+    pub(super) published: Option<Published>,
     /// Those of the head that it was saved with, in order.
     pub classes: Vec<String>,
     /// The images that it was trained on.
@@ -55,6 +65,26 @@ impl Start {
         let reads_characters =
             matches!(self.built_in.as_deref().and_then(architectures::built_in), Some(BuiltIn::Characters(_)));
         self.pretrained.as_ref().map(Pretrained::geometry).or(reads_characters.then(char_lstm::geometry))
+    }
+
+    pub fn detects(&self) -> bool {
+        matches!(self.built_in.as_deref().and_then(architectures::built_in), Some(BuiltIn::Detector(_)))
+    }
+
+    /// The images that it was trained on, but of this `side`, if one is given and the model reads any.
+    pub fn images_of_side(&self, side: Option<usize>) -> Result<Option<ImageFormat>> {
+        let Some(own) = self.images.clone() else { return Ok(None) };
+        let Some(side) = side else { return Ok(Some(own)) };
+        let [channels, height, width] = own.shape;
+        let reads_any = self.detects() || self.built_in.as_ref().is_some_and(|name| name.starts_with(RESNET));
+        ensure!(
+            reads_any || [height, width] == [side; 2],
+            "`data.image_size` is {side}, and the model reads {width}x{height}"
+        );
+        Ok(Some(match &self.published {
+            Some(published) => published.images_of_side(side),
+            None => ImageFormat { shape: [channels, side, side], framing: own.framing.or(Some(Framing::COVER)), ..own },
+        }))
     }
 
     /// Of a model of text.
@@ -74,6 +104,29 @@ impl ModelSettings {
     /// Finds the model, downloading what the hub's cache lacks, and fills in the settings that depend on it.
     /// A folder must already have an absolute path.
     pub fn resolve(&mut self) -> Result<Source> {
+        let source = self.find()?;
+        let name = source.built_in.as_deref().unwrap_or_default();
+        let (detects, is_resnet) = (name == yolo::NAME, name.starts_with(RESNET));
+        ensure!(self.norm.is_none() || detects || is_resnet, "`model.norm` is for ResNets and {}", yolo::NAME);
+        ensure!(
+            self.width.or(self.depth).is_none() || detects,
+            "`model.width` and `model.depth` are for {}",
+            yolo::NAME
+        );
+        if source.folder.is_some() && (detects || is_resnet) {
+            let saved: Form = settings::parse(source.saved_config()?).context("the model's config.json")?;
+            let is_same = |given: Option<Positive>, saved| given.is_none() || given == saved;
+            ensure!(
+                is_same(self.width, saved.width) && is_same(self.depth, saved.depth),
+                "{} has its own `model.width` and `model.depth`; leave them out",
+                self.name
+            );
+            (self.norm, self.width, self.depth) = (self.norm.or(saved.norm), saved.width, saved.depth);
+        }
+        Ok(source)
+    }
+
+    fn find(&mut self) -> Result<Source> {
         if pangu::config_of(&self.name).is_some() {
             let name = self
                 .tokenizer
@@ -117,7 +170,10 @@ impl ModelSettings {
         if let Some(folder) = &source.folder {
             let config: Value = read_json(&folder.join(CONFIG))?;
             let known = architectures::BUILT_IN.iter().find(|(name, _)| config["model_type"] == *name);
-            source.built_in = known.map(|(name, _)| name.to_string());
+            source.built_in = known
+                .map(|(name, _)| *name)
+                .or(Published::is_described_by(&config).then_some(RESNET))
+                .map(String::from);
         }
         self.resolve_adapter(&source, saved.map(|saved| saved.adapter))?;
         ensure!(
@@ -191,6 +247,11 @@ impl Source {
         self.built_in.is_some()
     }
 
+    /// Whether it has weights from outside, and not those of our own built-in models.
+    pub fn is_pretrained(&self) -> bool {
+        self.built_in.as_deref().is_none_or(|name| name == RESNET)
+    }
+
     pub(super) fn script(&self) -> Option<PathBuf> {
         let is_script = self.built_in.as_deref() == Some(TORCHSCRIPT.model_type);
         self.script.clone().or(self.folder.as_ref().filter(|_| is_script).map(|folder| folder.join(scripted::FILE)))
@@ -206,6 +267,16 @@ impl Source {
         let config = self.saved_config()?;
         let names = serde_json::from_value::<BTreeMap<usize, String>>(config["id2label"].clone());
         let mut classes: Vec<String> = names.map(|names| names.into_values().collect()).unwrap_or_default();
+        let published = self
+            .folder
+            .as_deref()
+            .filter(|_| self.is_built_in() && self.is_pretrained())
+            .map(Published::open)
+            .transpose()?;
+        if classes.is_empty() {
+            // timm's.
+            classes = serde_json::from_value(config["label_names"].clone()).unwrap_or_default();
+        }
         if let Some(folder) = self.adapter.as_ref().filter(|folder| !folder.join(CONFIG).exists()) {
             // peft saves a head without its classes' names.
             let count = SavedAdapter::read(folder)?.classes.filter(|&count| count != classes.len());
@@ -215,8 +286,12 @@ impl Source {
             pretrained: pretrained.map(|model| Pretrained { adapter: self.adapter.clone(), virtual_tokens, ..model }),
             built_in: self.built_in.clone(),
             classes,
-            images: serde_json::from_value(config["images"].clone())
-                .context("the model's config.json is not as expected")?,
+            images: match &published {
+                Some(published) => Some(published.images.clone()),
+                None => serde_json::from_value(config["images"].clone())
+                    .context("the model's config.json is not as expected")?,
+            },
+            published,
             template: config[TEMPLATE].as_str().map(String::from),
             is_final: settings.is_final,
         })
@@ -244,7 +319,13 @@ impl Source {
                 _ if self.script().is_some() => [scripted::FILE.to_owned()].into(),
                 _ => stored::file_names(folder)?,
             };
-            let names = [CONFIG].into_iter().chain(tokenizer::files_in(folder)).map(String::from).chain(weights);
+            let preprocessor = (self.built_in.as_deref() == Some(RESNET)).then_some(PREPROCESSOR);
+            let names = [CONFIG]
+                .into_iter()
+                .chain(preprocessor)
+                .chain(tokenizer::files_in(folder))
+                .map(String::from)
+                .chain(weights);
             found.push((key, &**folder, names.map(|name| folder.join(name)).filter(|path| path.exists()).collect()));
         }
         Ok(found)

@@ -34,7 +34,7 @@ impl Trace {
     pub fn finish(self, stages: &[Placed]) {
         let Self { mut output, inputs } = self;
         for ((stage, pass), input) in stages.iter().rev().zip(inputs.into_iter().rev()) {
-            backward(&stage.forward(&input.to(pass.device), pass), &output.grad());
+            backward(&stage.forward(&input.to(pass.device), &pass.repeated()), &output.grad());
             output = input;
         }
     }

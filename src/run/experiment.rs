@@ -15,7 +15,10 @@ use crate::data::{DataSettings, HeldOut, Partition, hub};
 use crate::federation::stages::{Compression, PrivacySettings, aggregators};
 use crate::federation::{ClientSettings, Kinds, Method, MethodSettings, Selection, ServerSettings};
 use crate::model::ModelSettings;
+use crate::settings::Registry;
+use crate::settings::parse_yaml;
 use crate::settings::{self, Amount, Choice, choice};
+use crate::task::Trainer;
 
 /// An experiment of fedmpi.
 // Each part's settings are defined beside that part.
@@ -94,9 +97,14 @@ fn usual_aggregator() -> Choice {
 impl Experiment {
     /// Paths in the file are relative to the file, and paths in overrides to the working folder.
     pub fn load(file: &Path, overrides: &[Override]) -> Result<Self> {
+        Self::load_filled(file, overrides, &Registry::empty())
+    }
+
+    /// As [`Self::load`], with the defaults of its task, if that is among these.
+    pub fn load_filled(file: &Path, overrides: &[Override], tasks: &Registry<dyn Trainer>) -> Result<Self> {
         let text = settings::read_text(file)?;
         let place = || format!("{}{}", file.display(), if overrides.is_empty() { "" } else { " with --set" });
-        let mut experiment = Self::parse(&text, overrides).with_context(place)?;
+        let mut experiment = Self::parse_filled(&text, overrides, tasks).with_context(place)?;
         let folder = path::absolute(file)?.parent().map(Path::to_owned).unwrap_or_default();
         let anchored = |key: &str, path: &Path| -> PathBuf {
             if path.starts_with(hub::SCHEME) {
@@ -142,6 +150,10 @@ impl Experiment {
     }
 
     pub fn parse(text: &str, overrides: &[Override]) -> Result<Self> {
+        Self::parse_filled(text, overrides, &Registry::empty())
+    }
+
+    fn parse_filled(text: &str, overrides: &[Override], tasks: &Registry<dyn Trainer>) -> Result<Self> {
         let mut tree = parse_yaml(text)?;
         ensure!(
             tree.is_object(),
@@ -151,6 +163,11 @@ impl Experiment {
         drop_nulls(&mut tree);
         if let Some(partition) = tree.get_mut("partition").and_then(Value::as_object_mut) {
             partition.entry("kind").or_insert("iid".into());
+        }
+        if let Some(task) =
+            Choice::try_from(tree["task"].clone()).ok().and_then(|mut choice| tasks.build(&mut choice).ok())
+        {
+            task.fill_in(&mut tree);
         }
         settings::parse(tree)
     }
@@ -197,24 +214,6 @@ impl Experiment {
     pub fn evaluates(&self, round: usize) -> bool {
         self.evaluate_every > 0 && (round.is_multiple_of(self.evaluate_every) || round == self.rounds.get())
     }
-}
-
-pub(in crate::run) fn parse_yaml(text: &str) -> Result<Value> {
-    settings::check_yaml(text)?;
-    let mut yaml: serde_yaml::Value = serde_yaml::from_str(text)?;
-    yaml.apply_merge()?;
-    ensure!(is_finite(&yaml), "numbers must be finite");
-    serde_json::to_value(yaml).context("text that starts with a {placeholder} needs quotes around it")
-}
-
-/// JSON has no infinity, and would turn one into "not given".
-fn is_finite(yaml: &serde_yaml::Value) -> bool {
-    let children = yaml
-        .as_mapping()
-        .into_iter()
-        .flat_map(|mapping| mapping.values())
-        .chain(yaml.as_sequence().into_iter().flatten());
-    yaml.as_f64().is_none_or(f64::is_finite) && children.into_iter().all(is_finite)
 }
 
 /// A key with no value is as good as absent.

@@ -99,7 +99,7 @@ impl RunFolder {
             }
         }
         checkpoints.commit(&manifest, None)?;
-        let keeps_state = method.kept(&identity.experiment.client.descent()) > 0;
+        let keeps_state = method.keeps_state(&identity.experiment.client.descent());
         let clients =
             ClientFiles::open(checkpoints.client_store(), &[&manifest.clients, &earlier_clients], keeps_state)?;
         durable::replace_text(&path.join("partition.json"), &plan.partition_file)?;
@@ -237,7 +237,7 @@ impl RunFolder {
     }
 
     fn write_models(&mut self, model: &Model) -> Result<()> {
-        let folders = std::mem::take(&mut self.saved.unwritten_models);
+        let (folders, result) = (std::mem::take(&mut self.saved.unwritten_models), self.state.result());
         for folder in &folders {
             let write = |draft: &Path| match self.is_split {
                 true => model.export(
@@ -245,7 +245,7 @@ impl RunFolder {
                     None,
                     draft,
                 ),
-                false => model.export(&self.state.values, self.state.statistics(), draft),
+                false => model.export(&result.values, result.statistics(), draft),
             };
             durable::replace(&self.path.join(folder), write)
                 .context("the round is saved, and the same command writes its model")?;

@@ -14,8 +14,10 @@ use crate::data::{self, DataSettings, HeldOut, Partition};
 use crate::model::Source;
 
 /// These change no result, beyond rounding and which rounds have scores.
-pub const FREE_KEYS: [&str; 9] = [
+pub const FREE_KEYS: [&str; 11] = [
     "evaluate_every",
+    "data.lazy",
+    "task.pictures",
     "group_size",
     "algorithm.cuts",
     "algorithm.micro_batches",

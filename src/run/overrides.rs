@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
-use super::experiment::parse_yaml;
+use crate::settings::parse_yaml;
 
 /// Settings that outlive a change of kind, because the kinds of their choice share them.
 const SHARED_BY_KINDS: [&str; 4] = ["clients", "fixed", "attackers", "mixing"];

@@ -36,18 +36,18 @@ impl Plan {
     /// This downloads the model, if the hub's cache lacks it.
     pub fn new(file: &Path, overrides: &[Override], registries: &Registries) -> Result<Self> {
         let _doing = activity::begin("reading the data", 0);
-        let mut experiment = Experiment::load(file, overrides)?;
+        let mut experiment = Experiment::load_filled(file, overrides, &registries.tasks)?;
         let trainer = registries.tasks.build(&mut experiment.task).context("`task`")?;
-        experiment.model.dropout = experiment.model.dropout.or(trainer.dropout());
         let source = experiment.model.resolve()?;
         // An algorithm that cannot be built is reported with the rest of the method.
         if let Ok(algorithm) = registries.methods.algorithms.build(&mut experiment.algorithm.clone()) {
             algorithm.fill_in(&mut experiment.client, !source.is_built_in() && experiment.model.adapter.is_none());
         }
         experiment.client.resolve(source.is_built_in(), experiment.model.adapter.is_some())?;
-        let roster = experiment.method(&registries.methods, source.is_built_in())?.algorithm.roster();
-        let mut dataset = trainer.prepare(&mut experiment.data, &source.start(&experiment.model)?, experiment.seed)?;
-        if experiment.privacy.is_some() {
+        let roster = experiment.method(&registries.methods, !source.is_pretrained())?.algorithm.roster();
+        let start = source.start(&experiment.model)?;
+        let mut dataset = trainer.prepare(&mut experiment.data, &start, experiment.seed)?;
+        if experiment.privacy.is_some() && start.images.is_none() {
             dataset.images.iter_mut().for_each(ImageFormat::forget_the_data);
         }
 
@@ -88,7 +88,7 @@ impl Plan {
             trainer,
             method: experiment
                 .clone()
-                .method(&registries.methods, source.is_built_in())?
+                .method(&registries.methods, !source.is_pretrained())?
                 .fit(&self.population(), &model.layout)?,
             model,
         })

@@ -80,7 +80,7 @@ fn tidy(schema: &mut Value) {
 /// Every key, in Markdown.
 pub fn reference(schema: &Value) -> String {
     let mut page = "# Reference of keys\n\nThis page and [`experiment.schema.json`](experiment.schema.json) are made from the types, by \
-        `FEDMPI_UPDATE=1 cargo test --release --test schema`.\nA key with no default is optional unless it is marked.\n"
+        `FEDMPI_UPDATE=1 cargo test --release schema::`.\nA key with no default is optional unless it is marked.\n"
         .to_owned();
     describe(&mut page, "", schema);
     page

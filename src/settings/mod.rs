@@ -7,11 +7,11 @@ mod text;
 
 use anyhow::{Result, anyhow};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub use choice::{Choice, Registry};
 pub use numbers::{Amount, Fraction, NonNegative, Positive, parse_percentage};
-pub use text::{check_yaml, decode, decode_leniently, read_text};
+pub use text::{check_yaml, decode, decode_leniently, parse_yaml, read_text};
 
 /// Turns a parsed file into settings. An error names the key and, for a misspelt name, the nearest known one.
 pub fn parse<T: DeserializeOwned>(value: Value) -> Result<T> {
@@ -24,6 +24,14 @@ pub fn parse<T: DeserializeOwned>(value: Value) -> Result<T> {
             (_, None) => anyhow!("`{key}`: {}", reword(&message)),
         }
     })
+}
+
+/// Gives one part of an experiment those of the `defaults` that it lacks.
+pub fn fill(experiment: &mut Value, part: &str, defaults: Value) {
+    let own = experiment.as_object_mut().and_then(|parts| parts.entry(part).or_insert(json!({})).as_object_mut());
+    if let (Some(own), Value::Object(defaults)) = (own, defaults) {
+        defaults.into_iter().for_each(|(key, value)| _ = own.entry(key).or_insert(value));
+    }
 }
 
 /// Puts serde's messages in a user's terms.

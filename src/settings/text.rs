@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs::{Encoding, UTF_8};
+use serde_json::Value;
 
 /// Enough for a saved partition of twenty million rows.
 const MOST_BYTES: u64 = 256 << 20;
@@ -44,6 +45,24 @@ pub fn decode_leniently(bytes: &[u8], encoding: &'static Encoding) -> (String, O
         .min();
     let line = fault.map(|at| text[..at].matches('\n').count() + 1);
     (if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into_owned() }, line)
+}
+
+pub fn parse_yaml(text: &str) -> Result<Value> {
+    check_yaml(text)?;
+    let mut yaml: serde_yaml::Value = serde_yaml::from_str(text)?;
+    yaml.apply_merge()?;
+    ensure!(is_finite(&yaml), "numbers must be finite");
+    serde_json::to_value(yaml).context("text that starts with a {placeholder} needs quotes around it")
+}
+
+/// JSON has no infinity, and would turn one into "not given".
+fn is_finite(yaml: &serde_yaml::Value) -> bool {
+    let children = yaml
+        .as_mapping()
+        .into_iter()
+        .flat_map(|mapping| mapping.values())
+        .chain(yaml.as_sequence().into_iter().flatten());
+    yaml.as_f64().is_none_or(f64::is_finite) && children.into_iter().all(is_finite)
 }
 
 /// YAML's parser takes time that grows with the square of the nesting, and each alias is a copy.

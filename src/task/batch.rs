@@ -1,8 +1,11 @@
 //! Examples to tensors, for a whole group at once.
 
+use std::sync::Arc;
+
 use tch::{Device, Kind, Tensor};
 
 use super::example::{Content, Example};
+use super::loader::{Loader, View};
 use crate::compute::{Weights, row_key, upload};
 use crate::data::{Augmentation, augment};
 use crate::model::{Geometry, ImageFormat, Packing, Pass, Sequence};
@@ -13,6 +16,8 @@ pub struct Pick<'a> {
     pub example: &'a Example,
     /// In training, it decides the dropout masks and the changes to an image.
     pub key: Option<u64>,
+    /// In training, all its client's examples. A mosaic shows some of them with it.
+    pub fellows: &'a [&'a Example],
     /// Which of the tallies it counts towards.
     pub owner: usize,
     /// Of a pair: how far its first sequence's log-probability was ahead under the model that the run started from.
@@ -21,14 +26,21 @@ pub struct Pick<'a> {
 
 impl<'a> Pick<'a> {
     pub fn new(example: &'a Example, key: Option<u64>, owner: usize) -> Self {
-        Self { example, key, owner, first_lead: 0.0 }
+        Self { example, key, fellows: &[], owner, first_lead: 0.0 }
     }
 }
 
 /// What a model's examples are made into.
 pub enum Collator {
     Text(Geometry),
-    Images { shape: [i64; 3], scale: Tensor, shift: Tensor, kind: Kind, augmentations: Vec<Augmentation> },
+    Images {
+        shape: [i64; 3],
+        scale: Tensor,
+        shift: Tensor,
+        kind: Kind,
+        augmentations: Vec<Augmentation>,
+        loader: Loader,
+    },
 }
 
 /// Each client's rows are padded to those of the client with the most.
@@ -36,6 +48,8 @@ pub struct Batch {
     pub input: Tensor,
     packing: Option<Packing>,
     keys: Option<Tensor>,
+    /// Of each pick, if its pixels were not at hand.
+    pub(super) views: Vec<Arc<View>>,
 }
 
 impl Collator {
@@ -47,6 +61,7 @@ impl Collator {
             shift: -mean / deviation,
             kind,
             augmentations: augmentations.to_vec(),
+            loader: Loader::new(format, augmentations),
         }
     }
 
@@ -73,26 +88,41 @@ impl Collator {
                     .map(|picks| picks.iter().flat_map(|pick| pick.example.sequences()).collect())
                     .collect();
                 let packing = Packing::new(&sequences, geometry, device);
-                Batch { input: packing.tokens.shallow_clone(), packing: Some(packing), keys }
+                Batch { input: packing.tokens.shallow_clone(), packing: Some(packing), keys, views: Vec::new() }
             }
-            Self::Images { shape: shape @ [channels, height, width], scale, shift, kind, augmentations } => {
-                let sizes = [group, -1, *channels, *height, *width];
+            Self::Images { shape: shape @ [channels, height, width], scale, shift, kind, augmentations, loader } => {
+                let (sizes, mut views) = ([group, -1, *channels, *height, *width], Vec::new());
                 let values = match clients.iter().flatten().next().map(|pick| &pick.example.content) {
                     Some(Content::Numbers(_)) => {
                         upload(&augmented(clients, *shape, augmentations, Example::numbers), &sizes, device)
                     }
-                    _ => upload(&augmented(clients, *shape, augmentations, Example::pixels), &sizes, device),
+                    Some(Content::Image(_)) => {
+                        upload(&augmented(clients, *shape, augmentations, Example::pixels), &sizes, device)
+                    }
+                    _ => {
+                        views = loader.views(clients.iter().flatten());
+                        let mut rest = views.iter();
+                        let pixels = padded(clients, |_, pixels| {
+                            pixels.extend_from_slice(&rest.next().expect("each pick has a view").pixels)
+                        });
+                        upload(&pixels, &sizes, device)
+                    }
                 };
-                Batch { input: shift.addcmul(&values, scale).to_kind(*kind), packing: None, keys }
+                Batch { input: shift.addcmul(&values, scale).to_kind(*kind), packing: None, keys, views }
             }
         }
+    }
+
+    /// Present for images.
+    pub fn loader(&self) -> Option<&Loader> {
+        if let Self::Images { loader, .. } = self { Some(loader) } else { None }
     }
 }
 
 impl Batch {
     pub fn pass<'a>(&'a self, weights: &'a dyn Weights) -> Pass<'a> {
         let keys = self.keys.as_ref().map(Tensor::shallow_clone);
-        Pass { weights, packing: self.packing.as_ref(), keys, recall: None, device: self.input.device() }
+        Pass { packing: self.packing.as_ref(), keys, ..Pass::plain(weights, self.input.device()) }
     }
 }
 
@@ -109,7 +139,7 @@ fn augmented<T: Copy + Default>(
 }
 
 /// What `append` writes for each pick, client after client, with zeros to make the clients equally long.
-pub fn padded<T: Clone + Default>(clients: &[Vec<Pick>], append: impl Fn(&Pick, &mut Vec<T>)) -> Vec<T> {
+pub fn padded<T: Clone + Default>(clients: &[Vec<Pick>], mut append: impl FnMut(&Pick, &mut Vec<T>)) -> Vec<T> {
     let of_client = |picks: &Vec<Pick>| {
         let mut values = Vec::new();
         picks.iter().for_each(|pick| append(pick, &mut values));

@@ -46,7 +46,9 @@ impl Evaluator {
         mut visit: impl FnMut(&Pick<'e>, Verdict),
     ) -> Result<()> {
         let answers = self.answers(learner, picks, weights)?;
-        for places in self.batches(learner, picks) {
+        let batches = self.batches(learner, picks);
+        learner.expect(batches.iter().flatten().map(|&place| picks[place]));
+        for places in batches {
             let outcome = learner.evaluate(vec![places.iter().map(|&place| picks[place]).collect()], weights);
             activity::advance(places.iter().filter(|&&place| answers[place].is_none()).count());
             let mut answers = places.iter().map(|&place| answers[place].as_deref());

@@ -1,11 +1,13 @@
 //! Data as a model reads it.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::data::{Augmentation, Classes, Split, Splits, Values};
+use crate::data::{Picture, Scene};
 use crate::model::{ImageFormat, Sequence};
 
 /// All of a task's examples, which rank 0 makes once and sends to every rank.
@@ -30,10 +32,25 @@ impl Dataset {
         digests(split).filter(|digest| shared.contains(digest)).count()
     }
 
-    /// Each training example's class, if each has just one.
+    /// Each training example's class, if each has just one. A scene counts as its rarest, and empty ones as another.
     pub fn training_classes(&self) -> Option<Vec<u32>> {
-        let only = |example| if let [class] = self.classes_of(example)[..] { Some(class) } else { None };
-        self.examples.get(Split::Train).iter().map(only).collect()
+        let (examples, mut counts) = (self.examples.get(Split::Train), vec![0; self.classes.names.len()]);
+        examples
+            .iter()
+            .filter(|example| example.scene().is_some())
+            .flat_map(|example| &example.targets)
+            .for_each(|&class| counts[class as usize] += 1);
+        let only = |example: &Example| match self.classes_of(example)[..] {
+            [class] => Some(class),
+            ref classes => example.scene().map(|_| {
+                classes
+                    .iter()
+                    .copied()
+                    .min_by_key(|&class| (counts[class as usize], class))
+                    .unwrap_or(counts.len() as u32)
+            }),
+        };
+        examples.iter().map(only).collect()
     }
 
     /// Those that an example is labelled with, if the task has classes.
@@ -53,7 +70,8 @@ impl Dataset {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Example {
     pub content: Content,
-    /// One for each position that is read, of which there is at least one. An image has one position.
+    /// One for each position that is read, of which there is at least one. An image has one position, and a scene
+    /// has the class of each box instead.
     pub targets: Vec<u32>,
     /// Present if the model is to be evaluated by what it generates.
     pub question: Option<Box<Question>>,
@@ -73,6 +91,10 @@ pub enum Content {
     Text(Vec<Sequence>),
     Image(#[serde(with = "serde_bytes")] Vec<u8>),
     Numbers(Vec<f32>),
+    /// An image that is decoded each time that it is needed.
+    Picture(Arc<Picture>),
+    /// The same, with a box for each target.
+    Scene(Arc<Scene>),
 }
 
 impl From<Values> for Content {
@@ -80,6 +102,7 @@ impl From<Values> for Content {
         match values {
             Values::Bytes(bytes) => Self::Image(bytes),
             Values::Numbers(numbers) => Self::Numbers(numbers),
+            Values::Picture(picture) => Self::Picture(picture.into()),
         }
     }
 }
@@ -101,11 +124,24 @@ impl Example {
         if let Content::Numbers(numbers) = &self.content { numbers } else { &[] }
     }
 
-    /// Of what the model reads.
+    pub fn scene(&self) -> Option<&Arc<Scene>> {
+        if let Content::Scene(scene) = &self.content { Some(scene) } else { None }
+    }
+
+    /// Present if its pixels are not at hand.
+    pub fn picture(&self) -> Option<&Picture> {
+        if let Content::Picture(picture) = &self.content {
+            Some(picture)
+        } else {
+            self.scene().map(|scene| &scene.picture)
+        }
+    }
+
+    /// Of what the model reads. An image that stays in its file is known by its path.
     fn digest(&self) -> u64 {
         let tokens = self.sequences().iter().map(|sequence| bytemuck::cast_slice(&sequence.tokens));
         tokens
-            .chain([self.pixels(), bytemuck::cast_slice(self.numbers())])
+            .chain([self.picture().map_or(self.pixels(), Picture::bytes), bytemuck::cast_slice(self.numbers())])
             .fold(0, |seed, bytes| xxh3_64_with_seed(bytes, seed))
     }
 
@@ -116,7 +152,7 @@ impl Example {
         };
         size_of::<Self>()
             + size_of_val(&self.targets[..])
-            + self.pixels().len()
+            + self.picture().map_or(self.pixels(), Picture::bytes).len()
             + size_of_val(self.numbers())
             + self.sequences().iter().map(of_sequence).sum::<usize>()
     }

@@ -4,9 +4,9 @@ use tch::{Device, Tensor};
 
 use super::batch::{Batch, Collator, Pick, padded};
 use super::scoring::{Scored, Scoring};
-use super::{Dataset, Example, Tally, Trainer};
+use super::{Dataset, Example, Found, Objective, Tally, Trainer};
 use crate::compute::{Weights, download, upload};
-use crate::model::{Model, Pass, Spread, Trace};
+use crate::model::{Model, Pass, Spread, Trace, Training};
 
 const USUAL_MOST_SCORES: usize = 1 << 23;
 
@@ -38,6 +38,8 @@ pub struct Verdict<'a> {
     pub predictions: &'a [u32],
     /// Of a pair.
     pub margin: Option<f32>,
+    /// In a scene, in its own pixels and the most confident first. Training does not look for them.
+    pub found: &'a [Found],
     /// To the example's question, if the model was asked.
     pub answer: Option<&'a str>,
 }
@@ -54,7 +56,21 @@ impl<'a> Learner<'a> {
 
     /// How many losses an example has.
     pub fn terms(&self, example: &Example) -> usize {
-        if self.trainer.pair_loss().is_some() { 1 } else { example.targets.len() }
+        if matches!(self.trainer.objective(), Objective::Positions) { example.targets.len() } else { 1 }
+    }
+
+    /// What the summed loss of a step's examples is divided by.
+    pub fn divisor(&self, picks: &[Pick]) -> usize {
+        if matches!(self.trainer.objective(), Objective::Scenes(_)) {
+            1
+        } else {
+            picks.iter().map(|pick| self.terms(pick.example)).sum()
+        }
+    }
+
+    /// Says which picks the next passes will read, in order, so that their images can be made ready.
+    pub fn expect<'e>(&self, picks: impl Iterator<Item = Pick<'e>>) {
+        self.collator.loader().inspect(|loader| loader.expect(picks));
     }
 
     /// Scores each client's examples, with dropout off.
@@ -80,7 +96,7 @@ impl<'a> Learner<'a> {
         scales: Option<&[f32]>,
     ) -> Outcome<'e> {
         let loss_gradient = scales.map(|scales| self.loss_gradient(&clients, scales));
-        let scored = Scoring::new(self, &clients, pass.at_read_rows()).score(features, loss_gradient.as_ref());
+        let scored = Scoring::new(self, &clients, pass.at_read_rows(), &[]).score(features, loss_gradient.as_ref());
         Outcome { clients, scored }
     }
 
@@ -101,10 +117,15 @@ impl<'a> Learner<'a> {
     ) -> T {
         let batch = |&device: &Device| self.collator.batch(clients, trains && self.model.has_dropout(), device);
         let batches: Vec<Batch> = self.spread.devices.iter().map(batch).collect();
-        let passes: Vec<Pass> = batches.iter().map(|batch| batch.pass(weights)).collect();
+        let examples = Vec::from_iter(clients.iter().map(Vec::len));
+        let training = trains.then_some(Training { examples: &examples, is_repeat: false });
+        let passes: Vec<Pass> = batches.iter().map(|batch| Pass { training, ..batch.pass(weights) }).collect();
         let stages = self.spread.stages(self.model, &passes);
         let trace = Trace::new(&stages, &batches[0].input, self.model.forgets_activations());
-        let result = finish(&Scoring::new(self, clients, passes[0].at_read_rows()), &trace.output.to(self.device));
+        let result = finish(
+            &Scoring::new(self, clients, passes[0].at_read_rows(), &batches[0].views),
+            &trace.output.to(self.device),
+        );
         trace.finish(&stages);
         result
     }
@@ -115,7 +136,10 @@ impl<'a> Learner<'a> {
     }
 
     pub fn count(&self, example: &Example, verdict: &Verdict, tally: &mut Tally) {
-        tally.add_example(&example.targets, verdict, self.model.outputs);
+        // An example that has one loss is one position.
+        let targets =
+            if matches!(self.trainer.objective(), Objective::Positions) { &example.targets[..] } else { &[0] };
+        tally.add_example(targets, verdict, self.model.outputs);
         self.trainer.count(example, verdict, &self.dataset.classes, tally);
     }
 
@@ -131,6 +155,7 @@ impl<'a> Learner<'a> {
         let predictions: Vec<i32> = download(&joined(|scored| scored.predictions.as_ref()));
         let (predictions, mut client_start): (&[u32], _) = (bytemuck::cast_slice(&predictions), 0);
         for outcome in outcomes {
+            let mut found = outcome.scored.found.iter();
             for picks in &outcome.clients {
                 let mut start = client_start;
                 for pick in picks {
@@ -138,7 +163,8 @@ impl<'a> Learner<'a> {
                     let (predictions, margin) =
                         (predictions.get(own.clone()).unwrap_or_default(), margins.get(start).copied());
                     start = own.end;
-                    visit(pick, Verdict { losses: &losses[own], predictions, margin, answer: None });
+                    let found = found.next().map_or(&[][..], Vec::as_slice);
+                    visit(pick, Verdict { losses: &losses[own], predictions, margin, found, answer: None });
                 }
                 client_start += outcome.scored.losses.size()[1] as usize;
             }

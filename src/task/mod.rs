@@ -5,12 +5,15 @@ mod evaluation;
 mod example;
 mod kinds;
 mod learner;
+mod loader;
 mod metrics;
+mod moments;
 mod reference;
 mod scoring;
 mod text;
 
 use anyhow::Result;
+use image::RgbImage;
 use serde_json::Value;
 use tch::{Reduction, Tensor};
 
@@ -23,9 +26,9 @@ pub use self::metrics::{Metrics, Tally};
 pub use self::reference::Reference;
 pub use self::text::{prompts_of, table_of_prompts};
 use crate::compute::Seed;
+use crate::data::{Bounds, Object};
 use crate::data::{Classes, DataSettings};
 use crate::model::{GenerationSettings, Head, Start};
-use crate::settings::Fraction;
 
 /// What is particular to a task. Batches, groups, backward passes and ranks are the engine's business.
 pub trait Trainer {
@@ -46,9 +49,9 @@ pub trait Trainer {
         Some(scores.argmax(1, false))
     }
 
-    /// Present if each example is two sequences, of which the first is to be preferred.
-    fn pair_loss(&self) -> Option<&dyn PairLoss> {
-        None
+    /// What has a loss.
+    fn objective(&self) -> Objective<'_> {
+        Objective::Positions
     }
 
     /// Present if evaluation also has the model answer each example's question.
@@ -56,10 +59,8 @@ pub trait Trainer {
         None
     }
 
-    /// The default of `model.dropout`.
-    fn dropout(&self) -> Option<Fraction> {
-        None
-    }
+    /// Sets its own defaults in an experiment as the user wrote it, which has not been checked yet.
+    fn fill_in(&self, _experiment: &mut Value) {}
 
     /// The example as a client that flips labels has it. The last of the model's `outputs` becomes the first.
     fn mislabel(&self, example: &Example, outputs: usize) -> Example {
@@ -79,6 +80,52 @@ pub trait Trainer {
     fn describe(&self, _example: &Example, _verdict: &Verdict, _classes: &Classes) -> Value {
         Value::Null
     }
+
+    /// A picture of what the model made of the example with this number, if the task draws one.
+    fn illustrate(
+        &self,
+        _number: usize,
+        _example: &Example,
+        _verdict: &Verdict,
+        _classes: &Classes,
+    ) -> Result<Option<RgbImage>> {
+        Ok(None)
+    }
+}
+
+/// What has a loss.
+#[derive(Clone, Copy)]
+pub enum Objective<'a> {
+    /// Each position, by [`Trainer::loss`]. A step descends their mean.
+    Positions,
+    /// Each example, which is two sequences of which the first is to be preferred.
+    Pairs(&'a dyn PairLoss),
+    /// Each example, which is a scene. A step descends their sum.
+    Scenes(&'a dyn SceneLoss),
+}
+
+impl Objective<'_> {
+    pub fn has_pairs(self) -> bool {
+        matches!(self, Self::Pairs(_))
+    }
+}
+
+/// Boxes are in the pixels of the square that the model sees, which has this `side`.
+pub trait SceneLoss {
+    /// Each image's loss, from its scores `[images, anchors, outputs]`. They come in equal batches, whose first rows
+    /// have these objects and whose others are filling.
+    fn losses(&self, scores: &Tensor, batches: &[Vec<&[Object]>], side: u32) -> Tensor;
+
+    /// The objects that one image's scores show.
+    fn find(&self, scores: &Tensor, side: u32) -> Vec<Found>;
+}
+
+/// An object that a model sees.
+#[derive(Clone, Copy, Debug)]
+pub struct Found {
+    pub bounds: Bounds,
+    pub class: u32,
+    pub confidence: f32,
 }
 
 pub trait PairLoss {

@@ -24,7 +24,12 @@ impl Reference {
     pub fn new(learner: &Learner, frozen: &Frozen) -> Result<Option<Self>> {
         let (model, device) = (learner.model, learner.device);
         let weights = || anyhow::Ok(Plain::new(&model.layout, frozen, &model.starting_values()?.to(device)));
-        learner.trainer.pair_loss().map(|_| Ok(Self { weights: weights()?, known: RefCell::default() })).transpose()
+        learner
+            .trainer
+            .objective()
+            .has_pairs()
+            .then(|| Ok(Self { weights: weights()?, known: RefCell::default() }))
+            .transpose()
     }
 
     /// Takes what other workers, or earlier jobs, found for training examples.

@@ -1,17 +1,23 @@
 //! From a batch's features to its losses, and back to their gradient. The scores exist a piece at a time.
 
+use std::sync::Arc;
+
 use tch::{Kind, Tensor};
 
 use super::batch::{Pick, padded};
+use super::loader::View;
+use super::{Found, Objective, SceneLoss};
 use super::{Learner, PairLoss};
 use crate::compute::{backward, upload};
 use crate::model::{Pass, Stage};
 
-/// Each is `[clients, positions]` or, for pairs, `[clients, examples]`.
+/// Each is `[clients, positions]` or, for pairs and scenes, `[clients, examples]`.
 pub struct Scored {
     pub losses: Tensor,
     pub predictions: Option<Tensor>,
     pub margins: Option<Tensor>,
+    /// For each scene that is evaluated.
+    pub found: Vec<Vec<Found>>,
 }
 
 pub struct Scoring<'a> {
@@ -19,23 +25,32 @@ pub struct Scoring<'a> {
     clients: &'a [Vec<Pick<'a>>],
     pass: Pass<'a>,
     targets: Tensor,
+    views: &'a [Arc<View>],
 }
 
 impl<'a> Scoring<'a> {
     /// `pass` is over the rows that are read.
-    pub fn new(learner: &'a Learner, clients: &'a [Vec<Pick>], pass: Pass<'a>) -> Self {
+    pub fn new(learner: &'a Learner, clients: &'a [Vec<Pick>], pass: Pass<'a>, views: &'a [Arc<View>]) -> Self {
         // A class that the model has no score for gets a stand-in here, and its loss is not counted.
         let last = learner.model.outputs as i64 - 1;
         let targets = padded(clients, |pick, targets| {
             targets.extend(pick.example.targets.iter().map(|&target| last.min(target.into())))
         });
-        Self { learner, clients, pass, targets: upload(&targets, &[clients.len() as i64, -1], learner.device) }
+        Self {
+            learner,
+            clients,
+            pass,
+            targets: upload(&targets, &[clients.len() as i64, (targets.len() / clients.len()) as i64], learner.device),
+            views,
+        }
     }
 
     /// Given the losses' gradient, this starts the backward pass.
     pub fn score(&self, features: &Tensor, loss_gradient: Option<&Tensor>) -> Scored {
-        if let Some(loss) = self.learner.trainer.pair_loss() {
-            return self.compare(loss, features, loss_gradient);
+        match self.learner.trainer.objective() {
+            Objective::Pairs(loss) => return self.compare(loss, features, loss_gradient),
+            Objective::Scenes(loss) => return self.detect(loss, features, loss_gradient),
+            Objective::Positions => {}
         }
         if self.piece_length() == self.targets.size()[1] {
             return self.piece(features, 0, loss_gradient);
@@ -69,7 +84,29 @@ impl<'a> Scoring<'a> {
             };
             gradient.inspect(|gradient| backward(features, gradient));
         }
-        Scored { losses: losses.detach(), predictions: None, margins: Some(margins.detach()) }
+        Scored { losses: losses.detach(), predictions: None, margins: Some(margins.detach()), found: Vec::new() }
+    }
+
+    /// Outside training, each image is a batch of its own, so that its loss does not depend on the others.
+    fn detect(&self, loss: &dyn SceneLoss, features: &Tensor, loss_gradient: Option<&Tensor>) -> Scored {
+        let (scores, size) = (features.to_kind(Kind::Float).flatten(0, 1), features.size());
+        let side = self.learner.dataset.images.as_ref().map_or(0, |images| images.shape[1] as u32);
+        let mut objects = self.views.iter().map(|view| &view.objects[..]);
+        let mut batches =
+            Vec::from_iter(self.clients.iter().map(|picks| Vec::from_iter(objects.by_ref().take(picks.len()))));
+        let mut found = Vec::new();
+        if self.clients.iter().flatten().all(|pick| pick.key.is_none()) {
+            let rows = || (0..size[0] * size[1]).map(|row| ((row / size[1]) as usize, (row % size[1]) as usize, row));
+            for (pick, row) in rows().filter_map(|(client, own, row)| Some((self.clients[client].get(own)?, row))) {
+                let scene = pick.example.scene().expect("the task has scenes");
+                let in_scene = |own: Found| Found { bounds: scene.from_square(own.bounds, side), ..own };
+                found.push(loss.find(&scores.get(row), side).into_iter().map(in_scene).collect());
+            }
+            batches = rows().map(|(client, own, _)| Vec::from_iter(batches[client].get(own).copied())).collect();
+        }
+        let losses = loss.losses(&scores, &batches, side).view(&size[..2]);
+        loss_gradient.inspect(|gradient| backward(&losses, gradient));
+        Scored { losses: losses.detach(), predictions: None, margins: None, found }
     }
 
     fn leads_from(&self, losses: &Tensor) -> Tensor {
@@ -101,7 +138,7 @@ impl<'a> Scoring<'a> {
         let (losses, predictions): (Vec<_>, Vec<_>) = scored.map(|scored| (scored.losses, scored.predictions)).unzip();
         let predictions = predictions.into_iter().collect::<Option<Vec<_>>>().map(|pieces| Tensor::cat(&pieces, 1));
         let gradient = passes_back.then(|| Tensor::cat(&Vec::from_iter(pieces.iter().map(Tensor::grad)), 1));
-        (Scored { losses: Tensor::cat(&losses, 1), predictions, margins: None }, gradient)
+        (Scored { losses: Tensor::cat(&losses, 1), predictions, margins: None, found: Vec::new() }, gradient)
     }
 
     fn piece(&self, features: &Tensor, start: i64, loss_gradient: Option<&Tensor>) -> Scored {
@@ -111,7 +148,7 @@ impl<'a> Scoring<'a> {
         let losses = trainer.loss(&scores, &self.targets.narrow(1, start, length).flatten(0, 1)).view([group, length]);
         loss_gradient.inspect(|gradient| backward(&losses, &gradient.narrow(1, start, length)));
         let predictions = trainer.predict(&scores.detach()).map(|classes| classes.view([group, length]));
-        Scored { losses: losses.detach(), predictions, margins: None }
+        Scored { losses: losses.detach(), predictions, margins: None, found: Vec::new() }
     }
 
     fn piece_length(&self) -> i64 {

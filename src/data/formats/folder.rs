@@ -4,7 +4,8 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use super::layout::{Entry, Kind, Layout};
-use super::{ENCODING_REMEDY, Format, encoding_of, images, read_file};
+use super::{ENCODING_REMEDY, Format, encoding_of, read_file};
+use crate::data::Picture;
 use crate::data::splits::SPLIT;
 use crate::data::{Cell, DataSettings, Line, Remarks, Row, Table};
 use crate::settings::decode_leniently;
@@ -25,7 +26,7 @@ pub fn read(layout: &Layout, settings: &DataSettings, usual: Option<Format>, rem
         )
     };
     match layout.kind {
-        Kind::Images => (whole, splits) = classed("image", images::decode_files(&layout.entries, settings.image_size)?),
+        Kind::Images => (whole, splits) = classed("image", layout.entries.iter().map(picture).collect::<Result<_>>()?),
         Kind::Documents if usual != Some(Format::Conll) => {
             (whole, splits) = classed("text", documents(&layout.entries, &names, settings, remarks)?)
         }
@@ -52,6 +53,13 @@ pub fn read(layout: &Layout, settings: &DataSettings, usual: Option<Format>, rem
     }
     whole.about.has_clients |= layout.has_clients;
     Ok(whole)
+}
+
+fn picture(Entry { file, .. }: &Entry) -> Result<Cell> {
+    Ok(Cell::Picture(Box::new(match file.path() {
+        Some(path) => Picture::File(path.into()),
+        None => Picture::Encoded(file.bytes()?.into_owned()),
+    })))
 }
 
 /// Texts that were gathered from many writers have many encodings, so a stray byte is counted and refuses nothing.

@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use hdf5_pure::{DType, Dataset, File, Group};
 
 use super::fednlp;
-use super::images::channels_first;
 use crate::data::files::Budget;
+use crate::data::picture::channels_first;
 use crate::data::table::CLIENT;
 use crate::data::{Cell, DataSettings, Remarks, Table};
 

@@ -7,7 +7,6 @@ mod fednlp;
 mod folder;
 mod hdf5;
 mod idx;
-mod images;
 mod json;
 mod layout;
 mod leaf;
@@ -16,10 +15,11 @@ mod parquet;
 mod play;
 #[cfg(test)]
 mod properties;
+pub mod yolo;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use encoding_rs::{Encoding, UTF_8};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -51,26 +51,28 @@ pub enum Format {
     Idx,
     Cifar,
     Images,
+    Yolo,
 }
 
 /// Reads all that a path stands for. `usual` is the task's format for a file whose name gives none.
 pub fn read_table(path: &Path, settings: &DataSettings, usual: Option<Format>, remarks: &mut Remarks) -> Result<Table> {
-    let table = match files::find(&files::localise(path)?)? {
-        Found::One(file) => read_file(&file, settings, usual, remarks)?,
+    if settings.format == Some(Format::Yolo) {
+        return yolo::read(&files::localise(path)?, remarks);
+    }
+    match files::find(&files::localise(path)?)? {
+        Found::One(file) => read_file(&file, settings, usual, remarks),
         Found::Many(files) => {
-            folder::read(&Layout::of(files, path, settings, usual, remarks)?, settings, usual, remarks)?
+            folder::read(&Layout::of(files, path, settings, usual, remarks)?, settings, usual, remarks)
         }
-    };
-    ensure!(
-        settings.image_size.is_none() || table.array_column().is_some(),
-        "`data.image_size` is only for folders of images, and Parquet's"
-    );
-    Ok(table)
+    }
 }
 
 /// The files whose bytes [`read_table`] takes for `path`, and the path within which their names count.
 pub fn files_of(path: &Path, settings: &DataSettings) -> Result<(Vec<PathBuf>, PathBuf)> {
     let local = files::localise(path)?;
+    if settings.format == Some(Format::Yolo) {
+        return yolo::files_of(&local);
+    }
     if files::is_archive(&local) {
         return Ok((vec![local.clone()], local));
     }
@@ -115,7 +117,7 @@ fn read_file(file: &File, settings: &DataSettings, usual: Option<Format>, remark
         Format::Json | Format::Jsonl => {
             text().and_then(|text| leaf::parse(&text).unwrap_or_else(|| json::parse(&text)))
         }
-        Format::Parquet => parquet::parse(file.bytes()?.into_owned(), settings.image_size),
+        Format::Parquet => parquet::parse(file.bytes()?.into_owned()),
         Format::Hdf5 => hdf5::parse(file.bytes()?.into_owned(), settings, remarks),
         Format::Conll => conll::parse(&text()?, columns),
         Format::Conllu => conll::parse_universal(&text()?),
@@ -128,7 +130,7 @@ fn read_file(file: &File, settings: &DataSettings, usual: Option<Format>, remark
         Format::Play => play::parse(&text()?),
         Format::Idx => idx::read(file),
         Format::Cifar => cifar::read(file),
-        Format::Images => bail!("images need a folder, with a folder in it for each class"),
+        Format::Images | Format::Yolo => bail!("images need a folder, with a folder in it for each class"),
     }
 }
 

@@ -1,21 +1,18 @@
 //! Parquet, with the class names and the images that Hugging Face's `datasets` stores in it.
 
-use std::num::NonZeroUsize;
-
 use anyhow::{Context, Result};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
-use rayon::prelude::*;
 use serde_json::Value;
 
-use super::images;
 use super::json::Columns;
+use crate::data::Picture;
 use crate::data::files::Budget;
 use crate::data::{Cell, Line, Table};
 
 const DAMAGED: &str = "it is not a whole Parquet file; fetch it again";
 
-pub fn parse(bytes: Vec<u8>, image_size: Option<NonZeroUsize>) -> Result<Table> {
+pub fn parse(bytes: Vec<u8>) -> Result<Table> {
     let (mut budget, mut columns) = (Budget::new(bytes.len()), Columns::new(bytes.len()));
     let reader = SerializedFileReader::new(bytes::Bytes::from(bytes)).context(DAMAGED)?;
     let metadata = reader.metadata();
@@ -58,21 +55,10 @@ pub fn parse(bytes: Vec<u8>, image_size: Option<NonZeroUsize>) -> Result<Table> 
     }
     let mut table = columns.table;
     if let Some(name) = image_column {
-        let decode = |(number, bytes): (usize, parquet::data_type::ByteArray)| {
-            anyhow::Ok((
-                number,
-                images::decode(bytes.data(), image_size)
-                    .with_context(|| format!("row {number}: its image cannot be read"))?,
-            ))
-        };
-        let decoded: Vec<_> =
-            Vec::from_par_iter(encoded.into_par_iter().map(decode)).into_iter().collect::<Result<_>>()?;
-        let has_colour = decoded.iter().any(|(_, image)| image.color().has_color());
-        let mut decoded = decoded.into_iter().peekable();
+        let mut encoded = encoded.into_iter().peekable();
         table.add_column(&name, |row| {
-            decoded
-                .next_if(|(number, _)| *number == row.line.number)
-                .map_or(Cell::Absent, |(_, image)| images::as_cell(image, has_colour))
+            let own = encoded.next_if(|(number, _)| *number == row.line.number);
+            own.map_or(Cell::Absent, |(_, bytes)| Cell::Picture(Picture::Encoded(bytes.data().to_vec()).into()))
         });
     }
     Ok(table)

@@ -125,6 +125,7 @@ impl Algorithm for DeComFl {
             population.settings.steps.is_some(),
             "all clients take the same steps; set `client.steps` in place of `epochs`"
         );
+        ensure!(!descent.nesterov, "its momentum is the plain one; leave `client.nesterov` out");
         ensure!(descent.decays_vectors, "every value decays alike; leave `client.decay_vectors` out");
         ensure!(self.schedule.is_sorted_by(|a, b| a.after < b.after), "the rounds of `schedule` must rise");
         Ok(())

@@ -51,8 +51,9 @@ impl FedNova {
     fn weight(&self, descent: Descent, rates: &[f64]) -> f64 {
         let pull = if descent.rule == (Rule::Sgd {}) { self.mu.0 } else { 0.0 };
         let step = |(moved, velocity): (f64, f64), rate: &f64| {
-            let velocity = descent.momentum * velocity + 1.0 - pull * moved;
-            (moved + rate * velocity, velocity)
+            let gradient = 1.0 - pull * moved;
+            let velocity = descent.momentum * velocity + gradient;
+            (moved + rate * if descent.nesterov { gradient + descent.momentum * velocity } else { velocity }, velocity)
         };
         rates.iter().fold((0.0, 0.0), step).0
     }
@@ -66,6 +67,7 @@ mod tests {
     fn weights_equal_the_papers_closed_forms() {
         let weight = |mu, momentum| {
             let descent = Descent {
+                nesterov: false,
                 rule: Rule::Sgd {},
                 lr: 0.1,
                 momentum,

@@ -3,6 +3,7 @@
 mod baselines;
 mod decomfl;
 mod fedavg;
+mod fedbn;
 mod fednova;
 mod fedprox;
 mod scaffold;
@@ -12,6 +13,7 @@ use tch::Tensor;
 
 use super::split::SplitLearning;
 use super::{ClientSettings, Cohort, Group, Population, State, Trained, Weighting};
+use crate::compute::Param;
 use crate::compute::{Descent, Layout};
 use crate::settings::Registry;
 
@@ -39,6 +41,11 @@ pub trait Algorithm {
     /// The one of those buffers that is a client's own model, if any. It is scored on the client's validation data.
     fn personal(&self) -> Option<&'static str> {
         None
+    }
+
+    /// The trainable parameters and the statistics that each client keeps to itself, from the model's first values on.
+    fn private(&self, _layout: &Layout) -> Result<Vec<Param>> {
+        Ok(Vec::new())
     }
 
     /// Present if an uplink is a few scalars, and not a change of the values.
@@ -111,6 +118,7 @@ pub fn registry() -> Registry<dyn Algorithm> {
         .with("central", |algorithm: baselines::Central| Box::new(algorithm))
         .with("decomfl", |algorithm: decomfl::DeComFl| Box::new(algorithm))
         .with("fedavg", |algorithm: fedavg::FedAvg| Box::new(algorithm))
+        .with("fedbn", |algorithm: fedbn::FedBn| Box::new(algorithm))
         .with("fednova", |algorithm: fednova::FedNova| Box::new(algorithm))
         .with("fedprox", |algorithm: fedprox::FedProx| Box::new(algorithm))
         .with("local", |algorithm: baselines::Local| Box::new(algorithm))

@@ -246,7 +246,7 @@ impl Rounds for Leader<'_> {
         let _doing =
             activity::begin(format!("round {round}, training"), population.settings.examples_a_round(examples.len()));
         let mut tallies = vec![Tally::default()];
-        for (picks, rate) in batches::steps(population.settings, examples, population.seed, [round, 0], 0)
+        for (picks, rate) in batches::steps(population.settings, &examples, population.seed, [round, 0], 0)
             .iter()
             .zip(population.rates(round, 0))
         {

@@ -85,7 +85,7 @@ impl SplitLearning {
     ) -> Result<Vec<usize>> {
         let (blocks, followers) = (model.blocks.len(), ranks.filter(|&ranks| ranks > 1).map(|ranks| ranks - 1));
         ensure!(blocks > 0, "split learning cuts a transformer, and this model is none");
-        ensure!(trainer.pair_loss().is_none(), "split learning has no reference model for dpo");
+        ensure!(!trainer.objective().has_pairs(), "split learning has no reference model for dpo");
         ensure!(
             trainer.generation().is_none(),
             "split learning cannot generate; leave `task.generation` to `fedmpi evaluate`"

@@ -127,6 +127,7 @@ impl Bert {
         let rate = self.classifier_dropout.unwrap_or(self.hidden_dropout_prob);
         Ok(match head {
             Head::NextToken | Head::Words { .. } => bail!(NO_DECODER),
+            Head::Boxes(_) => bail!(super::NO_DETECTOR),
             Head::Token(_) => vec![
                 Box::new(builder.dropout(rate)),
                 Box::new(builder.head_linear("classifier", to_classes, deviation)),

@@ -103,6 +103,7 @@ impl DistilBert {
         let (width, deviation) = (self.dim.0, self.initializer_range);
         let mut stages: Stages = match head {
             Head::NextToken | Head::Words { .. } => bail!(NO_DECODER),
+            Head::Boxes(_) => bail!(super::NO_DETECTOR),
             Head::Token(_) => vec![Box::new(builder.dropout(self.dropout))],
             Head::Example(_) => vec![
                 Box::new(builder.head_linear("pre_classifier", Size::new(width, width), deviation)),

@@ -2,13 +2,16 @@
 
 mod bert;
 pub mod char_lstm;
+mod convolutional;
 mod distilbert;
 mod gpt2;
 mod llama;
 mod opt;
 pub mod pangu;
+pub mod resnet;
 pub mod scripted;
 mod small;
+pub mod yolo;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -42,17 +45,26 @@ pub const BUILT_IN: &[(&str, BuiltIn)] = &[
     ("cnn_mnist", BuiltIn::Images(small::cnn_mnist)),
     ("cnn_fashion", BuiltIn::Images(small::cnn_fashion)),
     ("lenet", BuiltIn::Images(small::lenet)),
+    ("resnet18", BuiltIn::Images(resnet::built_in::<18>)),
+    ("resnet34", BuiltIn::Images(resnet::built_in::<34>)),
+    ("resnet50", BuiltIn::Images(resnet::built_in::<50>)),
+    ("resnet20", BuiltIn::Images(resnet::built_in::<20>)),
+    ("resnet56", BuiltIn::Images(resnet::built_in::<56>)),
+    (yolo::NAME, BuiltIn::Detector(yolo::build)),
     ("char_lstm", BuiltIn::Characters(char_lstm::build)),
 ];
 
 pub const NO_DECODER: &str =
     "`model.name`: an encoder cannot predict the next token; use a decoder such as GPT-2 or Llama";
 
+pub const NO_DETECTOR: &str = "`model.name`: detection needs yolov5, or the model of an earlier run of it";
+
 /// Each takes the number of outputs.
 #[derive(Clone, Copy)]
 pub enum BuiltIn {
     /// It also takes the images' shape.
     Images(fn(&mut Builder, [i64; 3], i64) -> Result<Network>),
+    Detector(fn(&mut Builder, [i64; 3], i64) -> Result<Network>),
     Characters(fn(&mut Builder, i64) -> Result<Network>),
 }
 
@@ -139,6 +151,7 @@ impl DecoderHead {
                 vec![Box::new(ChosenOutputs(output_layer()?, tokens.iter().map(|&token| token.into()).collect()))]
             }
             Head::Example(_) => vec![Box::new(builder.head_linear("score", to_classes.bias(false), self.deviation))],
+            Head::Boxes(_) => anyhow::bail!(NO_DETECTOR),
             Head::Token(_) => {
                 let layer =
                     self.token_layer.context("`model.name`: transformers has no tagger of this architecture")?;

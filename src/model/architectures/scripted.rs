@@ -11,7 +11,7 @@ use serde::Deserialize;
 use tch::{Device, Kind, Tensor};
 
 use super::{Architecture, Blueprint, Count, Network, with_defaults};
-use crate::compute::{Param, Script, ScriptFault, backward, differentiable, upload, write_tensors};
+use crate::compute::{InputFault, Param, Script, backward, differentiable, upload, write_tensors};
 use crate::model::builder::Builder;
 use crate::model::origin::Origin;
 use crate::model::{Geometry, Head, ImageFormat, Packing, Pass, Stage, stored};
@@ -185,7 +185,7 @@ impl Stage for Rc<Scripted> {
                 copies.get(client % copies.size()[0])
             };
             self.point_at(value, x.device(), |param| pass.weights.gradient(param).is_some());
-            self.score(x, pass, client).unwrap_or_else(|error| std::panic::panic_any(ScriptFault(format!("{error:#}"))))
+            self.score(x, pass, client).unwrap_or_else(|error| std::panic::panic_any(InputFault(format!("{error:#}"))))
         };
         let scores = Tensor::stack(&Vec::from_iter((0..x.size()[0]).map(of_client)), 0);
         let scores =

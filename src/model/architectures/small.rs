@@ -3,8 +3,9 @@
 use anyhow::{Result, ensure};
 
 use super::Network;
+use crate::compute::Sweep;
 use crate::model::builder::{Builder, Size};
-use crate::model::layers::{Activation, Convolution, Flatten, Linear, PooledConvolution};
+use crate::model::layers::{Activation, Convolution, Flatten, Linear};
 use crate::model::origin::Origin;
 use crate::model::pass::Stages;
 use crate::settings::Fraction;
@@ -28,7 +29,7 @@ pub fn cnn(builder: &mut Builder, shape @ [channels, height, width]: [i64; 3], c
     let body: Stages = vec![
         Box::new(convolution(builder, "0", [channels, 32], 3, 0)),
         Box::new(Activation::Relu),
-        Box::new(PooledConvolution(convolution(builder, "2", [32, 64], 3, 0))),
+        Box::new(pooled(convolution(builder, "2", [32, 64], 3, 0))),
         // ReLU commutes with the pool, and has a quarter of the values after it.
         Box::new(Activation::Relu),
         Box::new(Flatten),
@@ -45,9 +46,9 @@ pub fn cnn_mnist(builder: &mut Builder, shape @ [channels, height, width]: [i64;
     require_side("cnn_mnist", 4, shape)?;
     builder.reads((channels + 16 + 8) * height * width / 2);
     let body: Stages = vec![
-        Box::new(PooledConvolution(convolution(builder, "0", [channels, 16], 5, 2))),
+        Box::new(pooled(convolution(builder, "0", [channels, 16], 5, 2))),
         Box::new(Activation::Relu),
-        Box::new(PooledConvolution(convolution(builder, "3", [16, 32], 5, 2))),
+        Box::new(pooled(convolution(builder, "3", [16, 32], 5, 2))),
         Box::new(Activation::Relu),
         Box::new(Flatten),
     ];
@@ -66,7 +67,7 @@ pub fn cnn_fashion(
     let body: Stages = vec![
         Box::new(convolution(builder, "0", [channels, 32], 3, 0)),
         Box::new(Activation::Relu),
-        Box::new(PooledConvolution(convolution(builder, "2", [32, 64], 3, 0))),
+        Box::new(pooled(convolution(builder, "2", [32, 64], 3, 0))),
         Box::new(Activation::Relu),
         Box::new(Flatten),
         Box::new(linear(builder, "6", 64 * ((height - 4) / 2) * ((width - 4) / 2), 128)),
@@ -79,14 +80,14 @@ pub fn cnn_fashion(
 pub fn lenet(builder: &mut Builder, shape @ [channels, height, width]: [i64; 3], classes: i64) -> Result<Network> {
     require_side("lenet", 16, shape)?;
     builder.reads((channels + 6 + 2) * height * width / 2);
-    let pooled = |side: i64| ((side - 4) / 2 - 4) / 2;
+    let left = |side: i64| ((side - 4) / 2 - 4) / 2;
     let body: Stages = vec![
-        Box::new(PooledConvolution(convolution(builder, "0", [channels, 6], 5, 0))),
+        Box::new(pooled(convolution(builder, "0", [channels, 6], 5, 0))),
         Box::new(Activation::Relu),
-        Box::new(PooledConvolution(convolution(builder, "3", [6, 16], 5, 0))),
+        Box::new(pooled(convolution(builder, "3", [6, 16], 5, 0))),
         Box::new(Activation::Relu),
         Box::new(Flatten),
-        Box::new(linear(builder, "7", 16 * pooled(height) * pooled(width), 120)),
+        Box::new(linear(builder, "7", 16 * left(height) * left(width), 120)),
         Box::new(Activation::Relu),
         Box::new(linear(builder, "9", 120, 84)),
         Box::new(Activation::Relu),
@@ -102,9 +103,14 @@ fn convolution(builder: &mut Builder, name: &str, [inputs, outputs]: [i64; 2], s
     let origin = Origin::Uniform { inputs: inputs * side * side };
     Convolution {
         weight: builder.drawn(format!("{name}.weight"), &[outputs, inputs, side, side], origin.clone()),
-        bias: builder.drawn(format!("{name}.bias"), &[outputs], origin),
-        padding,
+        bias: Some(builder.drawn(format!("{name}.bias"), &[outputs], origin)),
+        sweep: Sweep { stride: 1, padding, pools: false },
     }
+}
+
+/// With a max-pool of two by two after it.
+fn pooled(plain: Convolution) -> Convolution {
+    Convolution { sweep: Sweep { pools: true, ..plain.sweep }, ..plain }
 }
 
 fn require_side(name: &str, least: i64, [_, height, width]: [i64; 3]) -> Result<()> {

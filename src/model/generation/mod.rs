@@ -201,6 +201,7 @@ impl Generator<'_> {
             weights: self.weights,
             packing: Some(packing),
             keys: None,
+            training: None,
             recall: Some(recall),
             device,
         }));
@@ -211,7 +212,7 @@ impl Generator<'_> {
 
     /// Each row's `count` likeliest tokens.
     fn offers(&self, features: &Tensor, count: usize) -> Vec<Offer> {
-        let pass = Pass { weights: self.weights, packing: None, keys: None, recall: None, device: features.device() };
+        let pass = Pass::plain(self.weights, features.device());
         let scores = self.model.head.forward(features, &pass).get(0).log_softmax(1, Kind::Float);
         let (scores, tokens) = scores.topk(count as i64, 1, true, true);
         download::<i32>(&tokens).into_iter().map(|token| token as u32).zip(download(&scores)).collect()

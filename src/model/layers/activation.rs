@@ -1,6 +1,7 @@
 use serde::Deserialize;
 use tch::Tensor;
 
+use crate::compute::leaky_relu;
 use crate::model::{Pass, Stage};
 
 /// Named as in `config.json`.
@@ -10,6 +11,11 @@ pub enum Activation {
     Gelu,
     #[serde(alias = "gelu_pytorch_tanh", alias = "gelu_fast")]
     GeluNew,
+    #[serde(skip)]
+    Hardswish,
+    /// With a slope of a tenth.
+    #[serde(skip)]
+    LeakyRelu,
     Relu,
     #[serde(alias = "swish")]
     Silu,
@@ -21,6 +27,8 @@ impl Stage for Activation {
         match self {
             Self::Gelu => x.gelu("none"),
             Self::GeluNew => x.gelu("tanh"),
+            Self::Hardswish => x.hardswish(),
+            Self::LeakyRelu => leaky_relu(x, 0.1),
             Self::Relu => x.relu(),
             Self::Silu => x.silu(),
             Self::Tanh => x.tanh(),

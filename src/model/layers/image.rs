@@ -2,57 +2,36 @@
 //!
 //! libtorch sees the clients as groups of channels. Channels are last in memory, so moving between the two views is free.
 
-use tch::{Device, Kind, Tensor};
+use tch::Tensor;
 
-use crate::compute::{LANES, Param, differentiable, max_pool, pooled_convolution_backward, tracked};
+use crate::compute::{Convolver, Param, Sweep, differentiable, tracked};
 use crate::model::{Pass, Stage};
 
-/// With a stride of one.
 pub struct Convolution {
     pub weight: Param,
-    pub bias: Param,
-    pub padding: i64,
+    pub bias: Option<Param>,
+    pub sweep: Sweep,
 }
 
 impl Stage for Convolution {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
-        let [weight, bias] = [self.weight, self.bias].map(|param| tracked(pass.weights, param));
-        from_groups(&convolve(x, &weight, &bias, self.padding), x)
-    }
-}
-
-/// A convolution, and then the largest of each two by two square.
-pub struct PooledConvolution(pub Convolution);
-
-impl Stage for PooledConvolution {
-    fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
-        let Convolution { weight, bias, padding } = self.0;
-        let has_kernels = (x.device(), x.kind()) == (Device::Cpu, Kind::Float);
-        let is_sparse_faster = has_kernels && padding == 0 && (x.size()[2] as usize).is_multiple_of(LANES);
-        let targets = pass.weights.gradient(weight).zip(pass.weights.gradient(bias)).filter(|_| is_sparse_faster);
-        let Some((weight_target, bias_target)) = targets else {
-            let y = into_groups(&self.0.forward(x, pass));
-            return from_groups(
-                &if has_kernels && !y.requires_grad() { max_pool(&y) } else { y.max_pool2d(2, 2, 0, 1, false) },
-                x,
-            );
+        let Some(mut convolver) = Convolver::new(x, &pass.weights.value(self.weight), self.sweep) else {
+            let [weight, bias] =
+                [Some(self.weight), self.bias].map(|param| Some(for_groups(&tracked(pass.weights, param?), x)));
+            let Sweep { stride, padding, pools } = self.sweep;
+            let y = into_groups(x).conv2d(&weight.expect("it has a weight"), bias, stride, padding, 1, x.size()[0]);
+            return from_groups(&if pools { y.max_pool2d(2, 2, 0, 1, false) } else { y }, x);
         };
-        differentiable(x, true, |x| {
-            let [weight, bias] = [weight, bias].map(|param| pass.weights.value(param));
-            let (y, winners) = convolve(&x, &weight, &bias, 0).max_pool2d_with_indices(2, 2, 0, 1, false);
-            let [y, winners] = [y, winners].map(|pooled| from_groups(&pooled, &x));
-            let backward = move |gradient: &Tensor| {
-                let of_client = |client| {
-                    let [x, weight, gradient, winners] = [&x, &weight, gradient, &winners].map(|all| all.get(client));
-                    pooled_convolution_backward(&x, &weight, &gradient, &winners).into()
-                };
-                let (inputs, weights): (Vec<Tensor>, Vec<Tensor>) = (0..x.size()[0]).map(of_client).unzip();
-                weight_target.add(&stacked(&weights));
-                bias_target.add(&gradient.sum_dim_intlist([1, 3, 4].as_slice(), false, None));
-                Some(stacked(&inputs))
-            };
-            (y, backward)
-        })
+        let [weight_target, bias_target] = [Some(self.weight), self.bias].map(|param| pass.weights.gradient(param?));
+        let trains = weight_target.is_some() || bias_target.is_some();
+        let y = convolver.forward(self.bias.map(|bias| pass.weights.value(bias)), trains || x.requires_grad());
+        let backward = move |gradient: &Tensor| {
+            let [of_input, of_weight] = convolver.backward(gradient, weight_target.is_some());
+            weight_target.zip(of_weight).inspect(|(target, own)| target.add(own));
+            bias_target.inspect(|target| target.add_row_sum(&gradient.permute([0, 1, 3, 4, 2]).flatten(1, 3)));
+            of_input
+        };
+        differentiable(x, trains, |_| (y, backward))
     }
 }
 
@@ -65,25 +44,48 @@ impl Stage for Flatten {
     }
 }
 
-/// Gives libtorch's view.
-fn convolve(x: &Tensor, weight: &Tensor, bias: &Tensor, padding: i64) -> Tensor {
-    let clients = x.size()[0];
-    // A frozen weight has one copy for the whole group.
-    let [weight, bias] =
-        [weight, bias].map(|copies| copies.expand([&[clients], &copies.size()[1..]].concat(), false).flatten(0, 1));
-    into_groups(x).conv2d(&weight, Some(bias), 1, padding, 1, clients)
+/// The largest of each square of an odd side, which is centred on its pixel.
+pub struct MaxPool {
+    pub side: i64,
+    pub stride: i64,
 }
 
-fn into_groups(x: &Tensor) -> Tensor {
+impl Stage for MaxPool {
+    fn forward(&self, x: &Tensor, _: &Pass) -> Tensor {
+        from_groups(&into_groups(x).max_pool2d(self.side, self.stride, self.side / 2, 1, false), x)
+    }
+}
+
+/// To `[clients, images, channels]`.
+pub struct MeanPool;
+
+impl Stage for MeanPool {
+    fn forward(&self, x: &Tensor, _: &Pass) -> Tensor {
+        from_groups(&into_groups(x).adaptive_avg_pool2d([1, 1]), x).flatten(2, 4)
+    }
+}
+
+/// Each pixel becomes a square of four.
+pub fn doubled(x: &Tensor) -> Tensor {
+    let (_, _, _, height, width) = x.size5().expect("images have five dimensions");
+    from_groups(&into_groups(x).upsample_nearest2d([2 * height, 2 * width], None, None), x)
+}
+
+/// Their channels, one part's after another's.
+pub fn joined(parts: &[Tensor]) -> Tensor {
+    Tensor::cat(&Vec::from_iter(parts.iter().map(|part| part.permute([1, 3, 4, 0, 2]))), 4).permute([3, 0, 4, 1, 2])
+}
+
+/// The clients' copies of a parameter, end to end. A frozen one has one copy for the whole group of `x`.
+pub(super) fn for_groups(copies: &Tensor, x: &Tensor) -> Tensor {
+    copies.expand([&x.size()[..1], &copies.size()[1..]].concat(), false).flatten(0, 1)
+}
+
+pub(super) fn into_groups(x: &Tensor) -> Tensor {
     x.permute([1, 3, 4, 0, 2]).contiguous().flatten(3, 4).permute([0, 3, 1, 2])
 }
 
 /// `like` has the same clients.
-fn from_groups(y: &Tensor, like: &Tensor) -> Tensor {
+pub(super) fn from_groups(y: &Tensor, like: &Tensor) -> Tensor {
     y.permute([0, 2, 3, 1]).unflatten(3, [like.size()[0], -1]).permute([3, 0, 4, 1, 2])
-}
-
-/// Without a copy, for a group of one.
-fn stacked(clients: &[Tensor]) -> Tensor {
-    if let [only] = clients { only.unsqueeze(0) } else { Tensor::stack(clients, 0) }
 }

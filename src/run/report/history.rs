@@ -10,9 +10,9 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use walkdir::WalkDir;
 
-use crate::run::experiment::parse_yaml;
 use crate::run::folder::{CONFIG, METRICS};
 use crate::run::summary::Summary;
+use crate::settings::parse_yaml;
 use crate::settings::read_text;
 
 /// In a sweep's folder: its runs, those not yet begun too.

@@ -8,9 +8,9 @@ use serde::{Deserialize, Deserializer, de};
 use serde_json::{Map, Value};
 
 use crate::run::Override;
-use crate::run::experiment::parse_yaml;
 use crate::run::report::Options;
 use crate::settings;
+use crate::settings::parse_yaml;
 
 const MOST_RUNS: usize = 100_000;
 const LONGEST_NAME: usize = 120;

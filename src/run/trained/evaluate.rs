@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tch::Tensor;
 
+use super::gallery::Gallery;
 use super::{Trained, spare_gpu_memory};
 use crate::activity;
 use crate::cluster::Seat;
@@ -24,6 +25,8 @@ pub struct Assessment {
     /// The loss, and then the task's own.
     pub metrics: Metrics,
     pub predictions: PathBuf,
+    /// The folder of pictures, if the task drew any.
+    pub pictures: Option<PathBuf>,
 }
 
 impl Trained {
@@ -87,7 +90,7 @@ impl Trained {
                 &model.frozen_weights(&learner.spread, None)?,
             )
         };
-        if trainer.pair_loss().is_some() {
+        if trainer.objective().has_pairs() {
             let source = self.experiment.model.clone().resolve();
             source.and_then(|source| self.confirm(&model_contents(&source)?)).context(REFERENCE)?;
             with_model(&self.experiment.model, &mut |learner, evaluator, frozen| {
@@ -98,6 +101,7 @@ impl Trained {
             .context(REFERENCE)?;
         }
         let (mut tally, mut lines) = (Tally::default(), vec![String::new(); picks.len()]);
+        let mut gallery = Gallery::beside(&predictions);
         with_model(&self.settings, &mut |learner, evaluator, frozen| {
             let weights = Plain::new(&learner.model.layout, frozen, &Tensor::from_slice::<f32>(&[]));
             let record = |pick: &Pick, verdict: Verdict| {
@@ -109,6 +113,11 @@ impl Trained {
                     described.into_iter().for_each(|(key, value)| line[key] = value);
                 }
                 line["loss"] = (own.loss() as f32).to_string().parse().unwrap_or_default();
+                gallery.add(
+                    pick.example,
+                    origin.row,
+                    trainer.illustrate(pick.owner, pick.example, &verdict, &dataset.classes),
+                );
                 lines[pick.owner] = format!("{line}\n");
             };
             let _doing = activity::begin("scoring", picks.len());
@@ -118,7 +127,7 @@ impl Trained {
             .with_context(|| format!("cannot write {}", predictions.display()))?;
         durable::replace_text(&predictions, &lines.concat())?;
         let metrics = [vec![("loss", tally.loss())], trainer.metrics(&tally, &dataset.classes)].concat();
-        Ok(Assessment { examples: picks.len(), metrics, predictions })
+        Ok(Assessment { examples: picks.len(), metrics, predictions, pictures: gallery.finish()? })
     }
 }
 

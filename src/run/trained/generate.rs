@@ -38,7 +38,7 @@ impl Trained {
         settings.check()?;
         let (task, start) = (&self.experiment.task.kind, self.source.start(&self.settings)?);
         ensure!(
-            !["classification", "tagging"].contains(&&**task),
+            !["classification", "tagging", "detection"].contains(&&**task),
             "the run's task is {task}, so its model writes no text; use `fedmpi evaluate`"
         );
         start.require_transformer("generation")?;

@@ -1,6 +1,7 @@
 //! Using a model after its run: scoring it, having it write, and merging its adapter.
 
 mod evaluate;
+mod gallery;
 mod generate;
 
 use std::path::{self, Path, PathBuf};

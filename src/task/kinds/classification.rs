@@ -1,17 +1,19 @@
 //! One class for each text, pair of texts or image.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::compute::Seed;
+use crate::data::Framing;
 use crate::data::{
     self, Augmentation, Classes, DataSettings, Field, Inputs, Label, Labeller, Name, Numbered, Remarks, Split, Splits,
     Table, Texts, Values,
 };
 use crate::model::{Head, ImageFormat, Sequence, Start};
 use crate::task::metrics::confusion;
+use crate::task::moments::with_moments;
 use crate::task::text::{CUT, Converted, Encoder, UNKNOWN, convert};
 use crate::task::{Content, Dataset, Example, Metrics, Tally, Trainer, Verdict};
 
@@ -36,16 +38,21 @@ impl Trainer for Classification {
     fn prepare(&self, data: &mut DataSettings, model: &Start, seed: Seed) -> Result<Dataset> {
         match model.geometry() {
             Some(_) => data.allow_only(&["text", "label", "labels", "max_length"], "classification")?,
-            None => {
-                data.allow_only(&["label", "labels", "augment", "shape", "ignore"], "a model of images or numbers")?
-            }
+            None => data.allow_only(
+                &["label", "labels", "augment", "image_size", "lazy", "shape", "ignore"],
+                "a model of images or numbers",
+            )?,
         }
+        ensure!(
+            data.augment.iter().flatten().all(|own| matches!(own, Augmentation::Crop | Augmentation::Flip)),
+            "`data.augment`: classification has crop and flip"
+        );
         let mut labeller = Labeller::new(data.labels.as_deref(), model.classes.clone(), model.is_final);
         let encoder = model.geometry().map(|_| Encoder::new(data, model)).transpose()?;
-        let saved = model.images.as_ref();
-        let mut inputs = Inputs {
-            shape: saved.map(|format| format.shape),
-            columns: saved.and_then(|format| format.columns.clone()),
+        let saved = model.images_of_side(data.image_side()?)?;
+        let mut inputs = match saved.clone() {
+            Some(ImageFormat { shape, columns, framing, .. }) => Inputs { shape: Some(shape), columns, framing },
+            None => Inputs { shape: None, columns: None, framing: data.image_size.map(|_| Framing::COVER) },
         };
         let examples = Splits::load(data, None, seed, |table, data, remarks| {
             // Where the labels' column is in doubt, the texts' is too, and is asked for first.
@@ -65,8 +72,14 @@ impl Trainer for Classification {
             Ok(numbers.into_iter().zip(examples).collect())
         })?;
         let image_shape = inputs.shape;
-        let images =
-            saved.cloned().or_else(|| Some(image_format(image_shape?, inputs.columns, examples.get(Split::Train))));
+        let images = match (saved, image_shape) {
+            (None, Some(shape)) => {
+                let format =
+                    ImageFormat { shape, columns: inputs.columns, framing: inputs.framing, ..ImageFormat::default() };
+                Some(with_moments(format, examples.get(Split::Train))?)
+            }
+            (saved, _) => saved,
+        };
         // This is DeComFL's model for CIFAR, and its recipe.
         if model.built_in.as_deref() == Some("lenet") && image_shape == Some([3, 32, 32]) {
             data.augment.get_or_insert_with(|| vec![Augmentation::Crop, Augmentation::Flip]);
@@ -151,33 +164,4 @@ fn texts(
         let sequence = Sequence { tokens: tokens.ids(), second_segment: tokens.second_segment(), read, borrowed: 0 };
         Ok(Converted(Some((Content::Text(vec![sequence]), label)), remark))
     })
-}
-
-fn image_format(
-    shape @ [channels, height, width]: [usize; 3],
-    columns: Option<Vec<String>>,
-    examples: &[Example],
-) -> ImageFormat {
-    let (mut sums, area) = (vec![(0.0, 0.0); channels], height * width);
-    for example in examples {
-        for (plane, (sum, squares)) in example.pixels().chunks(area).zip(&mut sums) {
-            let own = plane
-                .iter()
-                .fold((0, 0), |(sum, squares), &byte| (sum + u64::from(byte), squares + u64::from(byte).pow(2)));
-            (*sum, *squares) = (*sum + own.0 as f64, *squares + own.1 as f64);
-        }
-        for (plane, (sum, squares)) in example.numbers().chunks(area).zip(&mut sums) {
-            plane
-                .iter()
-                .map(|&number| f64::from(number))
-                .for_each(|number| (*sum, *squares) = (*sum + number, *squares + number * number));
-        }
-    }
-    let count = (examples.len() * area) as f64;
-    let moments = |(sum, squares): (f64, f64)| {
-        let (mean, variance) = (sum / count, squares / count - (sum / count).powi(2));
-        (mean as f32, if variance > 1e-12 * mean * mean { variance.sqrt() as f32 } else { 1.0 })
-    };
-    let (mean, deviation) = sums.into_iter().map(moments).unzip();
-    ImageFormat { shape, mean, deviation, columns }
 }

@@ -10,7 +10,9 @@ use crate::compute::Seed;
 use crate::data::dialogue::{ASSISTANT, Turn, USER};
 use crate::data::{Classes, DataSettings, Field, Numbered, Remarks, Row, Splits, Table};
 use crate::model::{Head, Sequence, Start};
-use crate::settings::{Fraction, Positive};
+use crate::settings::Positive;
+use crate::settings::fill;
+use crate::task::Objective;
 use crate::task::text::{CUT, Converted, Encoder, Prompter, convert, predicting};
 use crate::task::{Content, Dataset, Example, Metrics, PairLoss, Tally, Trainer, Verdict};
 
@@ -52,13 +54,13 @@ impl Trainer for Dpo {
         None
     }
 
-    fn pair_loss(&self) -> Option<&dyn PairLoss> {
-        Some(self)
+    fn objective(&self) -> Objective<'_> {
+        Objective::Pairs(self)
     }
 
-    /// The reference has none, and would differ from the model before any step.
-    fn dropout(&self) -> Option<Fraction> {
-        Some(Fraction(0.0))
+    /// The reference has no dropout, and would differ from the model before any step.
+    fn fill_in(&self, experiment: &mut Value) {
+        fill(experiment, "model", json!({"dropout": 0}));
     }
 
     /// The rejected reply is preferred.

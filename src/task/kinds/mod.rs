@@ -1,6 +1,7 @@
 //! One file for each task.
 
 mod classification;
+mod detection;
 mod dpo;
 mod language_model;
 mod prompted;
@@ -16,6 +17,7 @@ use crate::settings::Registry;
 pub fn registry() -> Registry<dyn Trainer> {
     Registry::<dyn Trainer>::empty()
         .with("classification", |task: Classification| Box::new(task))
+        .with("detection", |task: detection::Detection| Box::new(task))
         .with("dpo", |task: dpo::Dpo| Box::new(task))
         .with("lm", |task: LanguageModel| Box::new(task))
         .with("prompted_classification", |task: prompted::PromptedClassification| Box::new(task))

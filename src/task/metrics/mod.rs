@@ -3,6 +3,7 @@
 pub mod confusion;
 pub mod entities;
 pub mod overlap;
+pub mod precision;
 mod tally;
 
 pub use tally::{Metrics, Tally, ratio};

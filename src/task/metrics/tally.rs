@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::precision::Find;
 use crate::task::Verdict;
 
 /// Names without their split's prefix, and values.
@@ -19,6 +20,8 @@ pub struct Tally {
     margin: Option<f64>,
     /// A task's own counts. What each number stands for is up to the task.
     counts: Vec<f64>,
+    /// The objects that a detector found.
+    pub(super) finds: Vec<Find>,
 }
 
 impl Tally {
@@ -26,9 +29,9 @@ impl Tally {
     pub(in crate::task) fn add_example(&mut self, targets: &[u32], verdict: &Verdict, outputs: usize) {
         self.examples += 1;
         let Verdict { losses, predictions, margin, .. } = *verdict;
-        // A pair is one position, which is right if the first sequence is ahead.
+        // A pair is right if its first sequence is ahead.
         let is_behind = margin.map(|margin| [u32::from(margin <= 0.0)]);
-        let (targets, predictions) = is_behind.as_ref().map_or((targets, predictions), |predicted| (&[0], predicted));
+        let predictions = is_behind.as_ref().map_or(predictions, |predicted| predicted);
         self.margin = margin.map(|margin| self.margin.unwrap_or(0.0) + f64::from(margin));
         for (_, loss) in targets.iter().zip(losses).filter(|(target, _)| (**target as usize) < outputs) {
             self.loss += f64::from(*loss);
@@ -73,6 +76,7 @@ impl<'a> std::iter::Sum<&'a Self> for Tally {
             sum.scored += tally.scored;
             sum.correct += tally.correct;
             sum.predicted += tally.predicted;
+            sum.finds.extend(&tally.finds);
             sum.margin = [sum.margin, tally.margin].into_iter().flatten().reduce(|a, b| a + b);
             tally.counts.iter().enumerate().for_each(|(number, amount)| sum.add(number, *amount));
             sum
