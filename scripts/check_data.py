@@ -1,6 +1,6 @@
 """Runs each public data set that a folder holds for one round, as it was published, and checks its counts.
 
-A set's settings name its columns and, where its files' names do not, its format. Sets that the folder lacks are skipped.
+A set's settings name its columns and, where its files' names do not, its format. Absent sets are skipped.
 """
 
 import argparse
@@ -86,7 +86,7 @@ def counts(binary: Path, folder: Path, known: Set) -> tuple[list[int], int, int]
     with tempfile.TemporaryDirectory() as name:
         file = Path(name) / "experiment.yaml"
         file.write_text(json.dumps(experiment))
-        command = [binary, "run", file, "--output", Path(name) / "run"]
+        command: list[str | Path] = [binary, "run", file, "--output", Path(name) / "run"]
         said = subprocess.run(command, check=False, capture_output=True, text=True)
     if said.returncode:
         sys.exit(said.stderr)

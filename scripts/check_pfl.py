@@ -37,7 +37,7 @@ LAST_ROUNDS = 10
 Settings = dict[str, Any]
 
 
-class Network(nn.Sequential):  # type: ignore[misc]
+class Network(nn.Sequential):
     """fedmpi's `mlp`, with the methods that pfl calls."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Network(nn.Sequential):  # type: ignore[misc]
         return {"unused": Weighted(0, 1)}
 
 
-class Shuffled(Dataset):  # type: ignore[misc]
+class Shuffled(Dataset):
     """A client's images, in a new order for each pass."""
 
     def iter(self, batch_size: int) -> Iterator[list[Tensor]]:
@@ -63,17 +63,17 @@ class Shuffled(Dataset):  # type: ignore[misc]
             yield [part[rows] for part in self.raw_data]
 
 
-class Scores(TrainingProcessCallback):  # type: ignore[misc]
+class Scores(TrainingProcessCallback):
     """The test accuracy after each round."""
 
     def __init__(self, network: Network, images: Tensor, labels: Tensor) -> None:
         """Start with none."""
-        self.score = lambda: (network(images).argmax(1) == labels).float().mean().item()
+        self.network, self.images, self.labels = network, images, labels
         self.scores: list[float] = []
 
     def after_central_iteration(self, *_: object, **__: object) -> tuple[bool, Metrics]:
         """Add one."""
-        self.scores.append(self.score())
+        self.scores.append((self.network(self.images).argmax(1) == self.labels).float().mean().item())
         return False, Metrics()
 
 

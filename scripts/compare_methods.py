@@ -39,7 +39,7 @@ RULES = ["mean", "median", "trimmed_mean", "krum", "multi_krum", "geometric_medi
 
 def accuracy(binary: Path, folder: Path, sets: list[str]) -> float | None:
     """Give a run's mean test accuracy over its last rounds, or nothing if it diverged."""
-    command = [binary, "run", ROOT / "experiments/fashion_mnist.yaml", "--output", folder]
+    command: list[str | Path] = [binary, "run", ROOT / "experiments/fashion_mnist.yaml", "--output", folder]
     options = [word for setting in ["evaluate_every=1", *sets] for word in ("--set", setting)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     result = subprocess.run([*command, *options], capture_output=True, text=True, check=False, env=environment)

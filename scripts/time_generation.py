@@ -30,7 +30,7 @@ def in_transformers(name: str, prompts: list[str], tokens: int, sizes: list[int]
             return tokenizer(prompt)
         return tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
 
-    times, found = [], {}
+    times, found = [], dict[int, list[int]]()
     for size in sizes:
         began, encoded = time.perf_counter(), [encode(prompt) for prompt in prompts]
         order = sorted(range(len(prompts)), key=lambda row: len(encoded[row]["input_ids"]))

@@ -1,71 +1,52 @@
-//! Sixteen values side by side. Within a function that is compiled for a processor's vectors, each operation is one or two
-//! instructions.
+//! As many values side by side as the processor's vectors hold.
 
 use std::ops::{Add, Mul, Sub};
 
-pub const LANES: usize = 16;
+use pulp::Simd;
 
-#[derive(Clone, Copy, Default)]
-#[repr(transparent)]
-pub struct Lanes(pub [f32; LANES]);
+/// Every processor's vectors divide this.
+pub const MOST_LANES: usize = 16;
 
-// SAFETY: it is nothing but its floats.
-unsafe impl bytemuck::Zeroable for Lanes {}
-unsafe impl bytemuck::Pod for Lanes {}
+/// The compiler's own vectorising of arrays is too easily put off for long chains of arithmetic.
+#[derive(Clone, Copy)]
+pub struct Lanes<S: Simd>(pub S, pub S::f32s);
 
-impl Lanes {
-    pub const ZERO: Self = Self([0.0; LANES]);
-
-    /// `self + scale * other`, rounded once.
+impl<S: Simd> Lanes<S> {
     #[inline(always)]
-    pub fn plus(self, scale: f32, other: Self) -> Self {
-        self.with(
-            other,
-            #[inline(always)]
-            |own, other| scale.mul_add(other, own),
-        )
+    pub fn zero(simd: S) -> Self {
+        Self(simd, simd.splat_f32s(0.0))
     }
 
+    /// `self + scale * other`.
     #[inline(always)]
-    pub fn with(mut self, other: Self, combine: impl Fn(f32, f32) -> f32) -> Self {
-        for lane in 0..LANES {
-            self.0[lane] = combine(self.0[lane], other.0[lane]);
-        }
-        self
+    pub fn plus(self, scale: f32, other: Self) -> Self {
+        Self(self.0, self.0.mul_add_e_f32s(self.0.splat_f32s(scale), other.1, self.1))
     }
 }
 
-impl Add for Lanes {
+impl<S: Simd> Add for Lanes<S> {
     type Output = Self;
 
     #[inline(always)]
     fn add(self, other: Self) -> Self {
-        self.with(other, f32::add)
+        Self(self.0, self.0.add_f32s(self.1, other.1))
     }
 }
 
-impl Sub for Lanes {
+impl<S: Simd> Sub for Lanes<S> {
     type Output = Self;
 
     #[inline(always)]
     fn sub(self, other: Self) -> Self {
-        self.with(other, f32::sub)
+        Self(self.0, self.0.sub_f32s(self.1, other.1))
     }
 }
 
-impl Mul<f32> for Lanes {
+impl<S: Simd> Mul<f32> for Lanes<S> {
     type Output = Self;
 
     #[inline(always)]
     fn mul(self, scale: f32) -> Self {
-        self.with(Self([scale; LANES]), f32::mul)
+        Self(self.0, self.0.mul_f32s(self.1, self.0.splat_f32s(scale)))
     }
-}
-
-pub fn lanes(values: &[f32]) -> &[Lanes] {
-    bytemuck::cast_slice(values)
-}
-
-pub fn lanes_mut(values: &mut [f32]) -> &mut [Lanes] {
-    bytemuck::cast_slice_mut(values)
 }

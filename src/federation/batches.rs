@@ -65,7 +65,8 @@ mod tests {
     fn drawn(settings: serde_json::Value, examples: u32) -> Vec<Vec<u32>> {
         let examples: Vec<Example> = (0..examples).map(|id| Example::new(Content::Image(vec![]), vec![id])).collect();
         let settings: ClientSettings = serde_json::from_value(settings).unwrap();
-        let steps = steps(&settings, examples.iter().collect(), Seed(0), [1, 2], 0);
+        let own = Vec::from_iter(&examples);
+        let steps = steps(&settings, &own, Seed(0), [1, 2], 0);
         assert_eq!(steps.iter().map(Vec::len).sum::<usize>(), settings.examples_a_round(examples.len()));
         steps.iter().map(|step| step.iter().map(|pick| pick.example.targets[0]).collect()).collect()
     }

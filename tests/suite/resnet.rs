@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 
+use fedmpi::compute::{Plain, Seed};
+use fedmpi::model::{Head, Model, Pass, Spread, Stage};
 use serde_json::{Value, json};
+use tch::Device;
 
-use crate::common::reference::{distance, tensors_in};
-use crate::common::{Run, Scratch, assert_says, files_in, in_repository, only_error};
+use crate::common::reference::{distance, settings_of, tensors_in};
+use crate::common::{Run, Scratch, assert_says, files_in, in_repository, json_lines, only_error};
 
 fn case(name: &str) -> String {
     in_repository("tests/fixtures/vision").join(name).display().to_string()
@@ -15,7 +19,7 @@ fn case(name: &str) -> String {
 /// The clients have 5 and 3 images.
 fn experiment(scratch: &Scratch, model: &str) -> Value {
     json!({
-        "task": "classification", "rounds": 2, "data": {"train": case("images"), "test": case("images")}, "model": {"name": case(model)},
+        "task": "classification", "rounds": 2, "data": {"train": case("squares"), "test": case("squares")}, "model": {"name": case(model)},
         "partition": {"kind": "saved", "file": scratch.write("clients.json", "[[0, 1, 2, 4, 5], [3, 6, 7]]")},
         "client": {"lr": 0.01, "momentum": 0.5, "nesterov": true, "steps": 2}, "server": {"lr": 2},
     })
@@ -26,23 +30,52 @@ fn statistics(run: &Run) -> BTreeMap<String, Vec<f32>> {
 }
 
 #[test]
-fn a_checkpoint_sees_and_learns_as_in_transformers_alone_and_in_uneven_groups() {
+fn logits_are_those_of_transformers_and_timm() {
+    let real = std::env::var_os("FEDMPI_REFERENCES").and_then(|folder| Path::new(&folder).join("resnets").read_dir().ok());
+    let real = real.into_iter().flatten().map(|entry| entry.unwrap().path().display().to_string());
+    for name in [case("basic"), case("bottleneck")].into_iter().chain(real) {
+        let (mut settings, recorded) = (settings_of(&name), tensors_in(&Path::new(&name).join("logits.safetensors")));
+        let source = settings.resolve().unwrap();
+        let start = source.start(&settings).unwrap();
+        let model = Model::new(&settings, &source, Head::Example(start.classes), start.images.as_ref(), Seed(0)).unwrap();
+        let frozen = model.frozen_weights(&Spread::new(&model, &[Device::Cpu]), None).unwrap();
+        let weights = Plain::new(&model.layout, &frozen, &model.starting_values().unwrap());
+        let pass = Pass::plain(&weights, Device::Cpu);
+        let gap = distance(&model.head.forward(&model.body.forward(&recorded["pixels"].unsqueeze(0), &pass), &pass), &recorded["logits"]);
+        println!("{name}: {gap:.1e}");
+        assert!(gap < 2e-5);
+    }
+}
+
+#[test]
+fn a_checkpoint_learns_as_in_transformers_alone_and_in_uneven_groups() {
     let scratch = Scratch::new();
-    for (model, ranks, set) in
-        [("basic", 1, "group_size=2"), ("basic", 3, "model.checkpointing=true"), ("bottleneck", 1, "group_size=1")]
-    {
-        let (experiment, expected) =
-            (experiment(&scratch, model), tensors_in(case(&format!("{model}.safetensors")).as_ref()));
+    let (experiment, expected) = (experiment(&scratch, "basic"), tensors_in(case("basic.safetensors").as_ref()));
+    for (ranks, set) in [(1, "group_size=2"), (3, "model.checkpointing=true")] {
         let run = scratch.run(&experiment, ranks, &[set]);
         let saved = tensors_in(&run.folder.join("model/model.safetensors"));
         assert_eq!(saved.len(), expected.len() - 2);
+        saved.iter().for_each(|(name, value)| {
+            assert!(distance(value, &expected[name]) < 2e-5, "{set} {name} {}", distance(value, &expected[name]))
+        });
+        assert!((run.last("test_loss") - expected["loss"].double_value(&[])).abs() < 2e-5);
+        assert!(
+            (scratch.score(&["evaluate", run.folder.to_str().unwrap()], "loss") - run.last("test_loss")).abs() < 2e-6
+        );
+    }
+}
+
+#[test]
+fn a_checkpoint_sees_images_of_any_size_as_its_preprocessor_shows_them() {
+    let scratch = Scratch::new();
+    let run = scratch.run(&experiment(&scratch, "bottleneck"), 1, &["algorithm=decomfl", "client={lr: 0}", "server="]);
+    scratch.output(&["evaluate", "run0", &case("images")]);
+    let expected = &tensors_in(case("bottleneck.safetensors").as_ref())["first_losses"];
+    for (line, row) in json_lines(&run.text("predictions/images.jsonl")).iter().zip(0..8) {
         // Scaling rounds some pixels the other way.
-        saved.iter().for_each(|(name, value)| assert!(distance(value, &expected[name]) < 3e-3, "{model} {name}"));
-        assert!((run.last("test_loss") - expected["loss"].double_value(&[])).abs() < 2e-3);
-        assert!((run.last("test_loss") - expected["first_loss"].double_value(&[])).abs() > 2e-2);
-        assert_says(
-            &scratch.output(&["evaluate", run.folder.to_str().unwrap()]),
-            &format!("loss {:.4}", run.last("test_loss"))[..10],
+        assert!(
+            (line["loss"].as_f64().unwrap() / expected.double_value(&[row]) - 1.0).abs() < 2e-3,
+            "{line} {expected}"
         );
     }
 }
@@ -113,7 +146,7 @@ fn the_servers_average_is_scored_and_written_and_never_trained_from() {
     let [first, second, found] = [(&plain, "models/round-1"), (&plain, "model"), (&averaged, "model")]
         .map(|(run, model)| tensors_in(&run.folder.join(model).join("model.safetensors")));
     assert!(found.iter().all(|(name, value)| distance(value, &second[name].lerp(&first[name], 0.1)) < 1e-5));
-    assert_says(&scratch.output(&["evaluate", "run1"]), &format!("loss {:.5}", averaged.last("test_loss"))[..11]);
+    assert!((scratch.score(&["evaluate", "run1"], "loss") - averaged.last("test_loss")).abs() < 2e-6);
 }
 
 #[test]

@@ -87,6 +87,13 @@ fn sizes_are_those_of_decomfls_models() {
         ("cnn_mnist", classes(), Some([1, 28, 28]), 28_938),
         ("cnn_fashion", classes(), Some([1, 28, 28]), 1_199_882),
         ("lenet", classes(), Some([3, 32, 32]), 62_006),
+        // Those of torchvision, and with projections as shortcuts those of He et al.
+        ("resnet18", Head::Example(vec![String::new(); 1000]), Some([3, 224, 224]), 11_689_512),
+        ("resnet34", Head::Example(vec![String::new(); 1000]), Some([3, 224, 224]), 21_797_672),
+        ("resnet50", Head::Example(vec![String::new(); 1000]), Some([3, 224, 224]), 25_557_032),
+        ("resnet20", classes(), Some([3, 32, 32]), 272_474),
+        ("resnet56", classes(), Some([3, 32, 32]), 855_770),
+        ("yolov5", Head::Boxes(vec![String::new(); 80]), Some([3, 640, 640]), 7_468_157),
         ("char_lstm", Head::NextToken, None, 819_920),
     ] {
         let mut settings = ModelSettings { name: name.into(), ..ModelSettings::default() };

@@ -6,6 +6,7 @@
 mod direct;
 mod pool;
 mod product;
+mod tiles;
 mod winograd;
 
 use std::ops::Range;
@@ -15,7 +16,7 @@ use tch::{Device, Kind, Tensor};
 use self::direct::Direct;
 use self::winograd::Winograd;
 use super::host::{for_each_chunk, host_bytes, host_bytes_mut, host_slice, host_values};
-use super::lanes::LANES;
+use super::lanes::MOST_LANES;
 use super::matmul::product;
 
 /// With more values for each of its points, a kernel does not stay in cache, and libtorch's is faster.
@@ -84,7 +85,8 @@ impl Convolver {
         let size = |tensor: &Tensor, dimension: usize| tensor.size()[dimension] as usize;
         let (input, [outputs, side]) =
             ([3, 4, 2].map(|dimension| size(x, dimension)), [1, 3].map(|dimension| size(weight, dimension)));
-        let has_lanes = outputs.is_multiple_of(LANES) && (input[2].is_multiple_of(LANES) || !x.requires_grad());
+        let has_lanes =
+            outputs.is_multiple_of(MOST_LANES) && (input[2].is_multiple_of(MOST_LANES) || !x.requires_grad());
         if (x.device(), x.kind()) != (Device::Cpu, Kind::Float) || !has_lanes || input[2] * outputs > LARGEST_POINT {
             return None;
         }

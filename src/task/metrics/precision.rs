@@ -86,7 +86,7 @@ fn average_precision(finds: &[Find], threshold: usize, objects: f64) -> f64 {
     let at = |step: usize| {
         precisions.get(recalls.partition_point(|&recall| recall < step as f64 * (1.0 / RECALL_STEPS as f64)))
     };
-    (0..=RECALL_STEPS).filter_map(at).sum::<f64>() / (RECALL_STEPS + 1) as f64
+    (0..=RECALL_STEPS).map(|step| at(step).unwrap_or(&0.0)).sum::<f64>() / (RECALL_STEPS + 1) as f64
 }
 
 #[cfg(test)]

@@ -123,6 +123,12 @@ impl Scratch {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    /// The number that a command prints after this name.
+    pub fn score(&self, arguments: &[&str], name: &str) -> f64 {
+        let output = self.output(arguments);
+        output.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok()).expect(&output)
+    }
+
     /// The message of a run that must fail before it writes anything.
     pub fn refusal(&self, experiment: &Value, ranks: usize, sets: &[&str]) -> String {
         let message = only_error(self.run_command("refused", experiment, ranks, sets));

@@ -16,9 +16,9 @@ pub fn tensors_in(path: &Path) -> Tensors {
     let bytes = std::fs::read(path).unwrap();
     let read = |(name, view): (String, safetensors::tensor::TensorView)| {
         let shape = Vec::from_iter(view.shape().iter().map(|&size| size as i64));
-        (name, Tensor::from_data_size(view.data(), &shape, kind_of(view.dtype()).unwrap()))
+        Some((name, Tensor::from_data_size(view.data(), &shape, kind_of(view.dtype())?)))
     };
-    SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().map(read).collect()
+    SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().filter_map(read).collect()
 }
 
 /// A small model's, an adapter's as `MODEL.NAME`, or a hub's.

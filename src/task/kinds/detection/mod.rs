@@ -121,7 +121,8 @@ impl Trainer for Detection {
         let (client, is) = (experiment["client"].clone(), |choice: &Value, kind| {
             Choice::try_from(choice.clone()).is_ok_and(|own| own.kind == kind)
         });
-        if is(&experiment["algorithm"], "decomfl") {
+        // These have optimizers of their own.
+        if ["decomfl", "split"].into_iter().any(|kind| is(&experiment["algorithm"], kind)) {
             return;
         }
         let (is_sgd, batch) =
