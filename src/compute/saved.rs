@@ -22,7 +22,8 @@ const TYPES: [(Dtype, Kind); 4] =
 pub fn write_tensors(tensors: Vec<(String, Tensor)>, path: &Path) -> Result<()> {
     let (mut entries, mut end) = (Vec::new(), 0);
     for (name, tensor) in &tensors {
-        let (dtype, _) = TYPES.into_iter().find(|(_, kind)| *kind == tensor.kind()).expect("weights are floats");
+        let mut types = TYPES.into_iter().chain([(Dtype::I64, Kind::Int64)]);
+        let (dtype, _) = types.find(|(_, kind)| *kind == tensor.kind()).expect("tensors are floats or counts");
         let start = end;
         end += tensor.numel() * tensor.kind().elt_size_in_bytes();
         entries.push((name.clone(), TensorInfo { dtype, shape: shape_of(tensor), data_offsets: (start, end) }));

@@ -33,6 +33,9 @@ impl Model {
             let values: HashMap<String, Tensor> = tensors.into_iter().collect();
             return script.export(|param| values[&self.layout.spec(param).name].shallow_clone(), folder);
         }
+        // PyTorch expects this count beside a batch norm's statistics, and does not read it.
+        let norms = self.layout.iter().filter_map(|(_, spec)| spec.name.strip_suffix("running_mean"));
+        tensors.extend(norms.map(|norm| (format!("{norm}num_batches_tracked"), Tensor::from(0_i64))));
         let Some(adapter) = &self.settings.adapter else {
             return write_shards(tensors.into_iter().map(Ok), folder, SHARD_BYTES);
         };

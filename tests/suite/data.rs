@@ -117,7 +117,7 @@ fn settings_that_do_not_fit_the_data_or_the_model_are_refused() {
         ("data.label=intnet", "`data.label`: unknown column `intnet`; did you mean `intent`?"),
         ("data.text={text}", "needs quotes"),
         ("data.prompt=text", "`data.prompt` is not read by classification"),
-        ("data.image_size=8", "only for folders of images"),
+        ("data.image_size=8", "`data.image_size` is not read by classification"),
         ("data.max_length=161", "reads at most 160 tokens"),
         ("data.max_length=2", "leaves no room"),
         ("client.steps=99999999999", "over the limit of 100000000"),

@@ -252,7 +252,6 @@ fn input_past_a_limit_is_refused_under_a_memory_cap() {
         only_error(limited("-d 2000000", &scratch.command(1, &["check", "experiment.yaml"])))
     };
     for (file, expected) in [
-        ("photos", "exceeds limit"),
         ("zeros.csv.gz", "expands past the limit"),
         ("vast.tar", "expands past the limit"),
         (&binary("hollow.h5"), "expands past the limit"),
@@ -263,6 +262,7 @@ fn input_past_a_limit_is_refused_under_a_memory_cap() {
     ] {
         assert_says(&refusal(classifying(json!({"train": file})).to_string()), expected);
     }
+    assert_says(&refusal("{task: classification, data: {train: photos}, model: {name: mlp}}".into()), "exceeds limit");
     let laughs = String::from_iter(
         (1..10).map(|level| format!("k{level}: &k{level} [{}]\n", format!("*k{}, ", level - 1).repeat(9))),
     );

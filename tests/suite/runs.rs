@@ -137,7 +137,13 @@ fn the_shipped_experiments_learn_with_tiny_models_in_place_of_their_own() {
             "plain_text.yaml" | "split.yaml" => vec![model("gpt2-next")],
             "fashion_mnist.yaml" | "decomfl.yaml" => vec![images.clone(), "partition.clients=10".into()],
             "resnet.yaml" => vec![images.clone(), "partition.clients=2".into()],
-            "detection.yaml" => vec![format!("data={}", crate::detection::experiment(&scratch)["data"]), "model.width=0.06".into()],
+            "detection.yaml" => {
+                vec![
+                    format!("data={}", crate::detection::experiment(&scratch)["data"]),
+                    "model.width=0.06".into(),
+                    "server=".into(),
+                ]
+            }
             _ => panic!("{name} has no stand-in"),
         };
         let mut command = scratch.command(1, &["run", file.to_str().unwrap(), "--output", &name]);
