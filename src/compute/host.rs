@@ -26,6 +26,7 @@ pub fn upload<T: Element>(values: &[T], shape: &[i64], device: Device) -> Tensor
 
 /// All of a tensor's values, in row-major order. This waits for the device.
 pub fn download<T: Element + Copy>(tensor: &Tensor) -> Vec<T> {
+    super::calls::note_read();
     let mut values = vec![T::ZERO; tensor.numel()];
     tensor.to_kind(T::KIND).copy_data(&mut values, tensor.numel());
     values

@@ -3,6 +3,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/TensorIterator.h>
+#include <ATen/record_function.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/CPUAllocator.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -132,6 +133,18 @@ const char* fedmpi_libtorch_version() { return TORCH_VERSION; }
 
 char* fedmpi_pin(Tensor* tensor) {
   return guarded([&] { *tensor = tensor->pin_memory(); });
+}
+
+// Calls `work`, and within it `enter` and `leave` around each operator of this thread.
+void fedmpi_observe(void* state, void (*work)(void*), void (*enter)(const char*), void (*leave)()) {
+  static auto on_entry = enter;
+  static auto on_exit = leave;
+  auto callback = at::RecordFunctionCallback(
+      [](const at::RecordFunction& call) { return on_entry(call.name()), std::unique_ptr<at::ObserverContext>(); },
+      [](const at::RecordFunction&, at::ObserverContext*) { on_exit(); });
+  auto handle = at::addThreadLocalCallback(callback.scopes({at::RecordScope::FUNCTION}));
+  work(state);
+  at::removeCallback(handle);
 }
 
 char* fedmpi_forbid_tf32() {

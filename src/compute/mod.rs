@@ -1,6 +1,7 @@
 //! Flat parameters, optimizers, random streams and tuned kernels. Knows nothing of models or ranks.
 #![allow(unsafe_code)]
 
+mod calls;
 mod changes;
 mod convolution;
 mod directions;
@@ -25,6 +26,7 @@ mod saved;
 mod script;
 mod weights;
 
+pub use calls::{Calls, count_calls};
 pub use changes::Changes;
 pub use convolution::{Convolver, Sweep};
 pub use directions::Direction;

@@ -77,9 +77,9 @@ pub struct Splits<T> {
     /// Only the rank that read the files has the rest.
     #[serde(skip)]
     pub provenance: Provenance,
-    /// One for each test example.
+    /// One for each validation example, and one for each test example.
     #[serde(skip)]
-    pub test_origins: Vec<Origin>,
+    held_out_origins: [Vec<Origin>; 2],
     /// Of each split that has rows of its own: how many, whatever became of them.
     #[serde(skip)]
     pub rows: [Option<usize>; 3],
@@ -90,7 +90,7 @@ impl<T> Default for Splits<T> {
         Self {
             examples: Default::default(),
             provenance: Provenance::default(),
-            test_origins: Vec::new(),
+            held_out_origins: Default::default(),
             rows: [None; 3],
         }
     }
@@ -156,14 +156,18 @@ impl<T> Splits<T> {
             _ => examples,
         };
         let splits = [(Split::Train, train), (Split::Validation, validation), (Split::Test, test)].map(limited);
-        let [origins, _, test_origins] =
+        let [origins, held_out_origins @ ..] =
             splits.each_ref().map(|split| split.iter().map(|(origin, _)| *origin).collect());
         Ok(Self {
-            test_origins,
+            held_out_origins,
             examples: splits.map(|split| split.into_iter().map(|(_, example)| example).collect()),
             provenance: Provenance { rows: table.rows.len(), table, origins },
             rows,
         })
+    }
+
+    pub fn origins(&self, split: Split) -> &[Origin] {
+        if split == Split::Train { &self.provenance.origins } else { &self.held_out_origins[split as usize - 1] }
     }
 
     pub fn get(&self, split: Split) -> &[T] {

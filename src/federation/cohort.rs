@@ -1,10 +1,10 @@
 //! Who takes part in a round, and on which worker.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeSet, BinaryHeap};
 
-use rand::RngExt;
 use rand::seq::index;
+use rand_distr::{Binomial, Distribution};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -26,17 +26,27 @@ pub enum Selection {
 }
 
 impl Selection {
-    /// In ascending order.
+    /// In ascending order. The time that it takes does not grow with the population.
     pub(super) fn draw(self, population: &Population, round: usize) -> Vec<usize> {
         let (clients, count) = (population.count(), population.clients.per_round);
         let random = &mut population.seed.stream(Purpose::Cohort, [round, 0]);
         let mut cohort = match self {
             Self::Uniform {} => index::sample(random, clients, count).into_vec(),
-            Self::BySize {} => index::sample_weighted(random, clients, |client| population.size(client) as f64, count)
-                .expect("every client has an example")
-                .into_vec(),
+            Self::BySize {} => {
+                // A client that is drawn again is passed over, which is the same as drawing among the rest.
+                let (sizes, mut drawn) = (population.clients.by_size(), BTreeSet::new());
+                while drawn.len() < count {
+                    drawn.insert(sizes.sample(random));
+                }
+                drawn.into_iter().collect()
+            }
             Self::InTurn {} => (0..count).map(|place| ((round - 1) * count + place) % clients).collect(),
-            Self::Poisson {} => (0..clients).filter(|_| random.random_bool(count as f64 / clients as f64)).collect(),
+            Self::Poisson {} => {
+                let size = Binomial::new(clients as u64, count as f64 / clients as f64)
+                    .expect("it is a probability")
+                    .sample(random);
+                index::sample(random, clients, size as usize).into_vec()
+            }
         };
         cohort.sort_unstable();
         cohort

@@ -1,5 +1,7 @@
 //! All the clients, and what each holds.
 
+use std::sync::OnceLock;
+
 use anyhow::{Result, ensure};
 use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
@@ -9,6 +11,7 @@ use super::client::ClientSettings;
 use crate::compute::{Descent, Purpose, Seed};
 use crate::settings::Amount;
 use crate::task::Example;
+use rand::distr::weighted::WeightedIndex;
 
 /// Example numbers, by client.
 #[derive(Default, Serialize, Deserialize)]
@@ -18,6 +21,8 @@ pub struct Clients {
     pub validation: Vec<Vec<u32>>,
     /// How many a round is to have.
     pub per_round: usize,
+    #[serde(skip)]
+    pub(super) by_size: OnceLock<WeightedIndex<usize>>,
 }
 
 impl Clients {
@@ -49,7 +54,18 @@ impl Clients {
             Roster::Pooled => train = vec![train.concat()],
         }
         settings.check_work(train.iter().map(Vec::len).max().unwrap_or(0))?;
-        Ok(Self { train, validation, per_round: if roster == Roster::Cohort { per_round } else { 1 } })
+        Ok(Self {
+            train,
+            validation,
+            per_round: if roster == Roster::Cohort { per_round } else { 1 },
+            by_size: OnceLock::new(),
+        })
+    }
+
+    /// Draws a client in proportion to its examples.
+    pub(super) fn by_size(&self) -> &WeightedIndex<usize> {
+        self.by_size
+            .get_or_init(|| WeightedIndex::new(self.train.iter().map(Vec::len)).expect("every client has an example"))
     }
 }
 

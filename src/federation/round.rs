@@ -11,6 +11,7 @@ use super::worker::{Inbox, Report, Worker};
 use super::{Cohort, Held, Index, Journal, Member, Method, Population, State, Traffic};
 use crate::activity::{self, Phase, during};
 use crate::cluster::World;
+use crate::compute::{Calls, count_calls};
 use crate::compute::{all_finite, download, host_values};
 use crate::data::Split;
 use crate::model::Model;
@@ -288,12 +289,16 @@ impl<'a> Federation<'a> {
         let _doing = activity::begin(format!("round {round}, training"), examples.sum());
         let train = |worker: &Worker| {
             let hand = &hands[self.own_place()];
-            log::debug!(
-                "rank {}: round {round}, clients {:?}",
-                world.rank(),
-                Vec::from_iter(hand.iter().map(|(member, _)| member.client))
-            );
-            during(Phase::Training, || worker.train(round, hand, leads, &self.state, &inbox))
+            let work = || during(Phase::Training, || worker.train(round, hand, leads, &self.state, &inbox));
+            if !log::log_enabled!(log::Level::Debug) {
+                return work();
+            }
+            let (rank, clients, mut reports) =
+                (world.rank(), Vec::from_iter(hand.iter().map(|(member, _)| member.client)), Ok(Vec::new()));
+            log::debug!("rank {rank}: round {round}, clients {clients:?}");
+            let Calls { operators, reads } = count_calls(&mut || reports = work());
+            log::debug!("rank {rank}: {operators} operator calls and {reads} reads of their results");
+            reports
         };
         let reports = world.collect(self.worker.as_ref().map(train).transpose()?.unwrap_or_default())?;
         if world.size() > 1 {

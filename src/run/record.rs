@@ -101,19 +101,25 @@ impl Record {
     }
 
     pub(super) fn add_scores(&mut self, split: Split, scores: Metrics) {
-        self.scores.extend(scores.into_iter().map(|(name, value)| (format!("{}_{name}", split.name()), value.into())));
+        self.scores.extend(
+            scores
+                .into_iter()
+                .filter(|(_, value)| !value.is_nan())
+                .map(|(name, value)| (format!("{}_{name}", split.name()), value.into())),
+        );
     }
 
     /// Of each score, the mean over the clients, and that over the worst tenth of them.
     pub(super) fn add_client_scores(&mut self, whose: &str, clients: &[Metrics]) {
-        for (summary, count) in [("mean", clients.len()), ("worst_tenth", clients.len().div_ceil(10))] {
+        for (summary, parts) in [("mean", 1), ("worst_tenth", 10)] {
             for (place, (name, _)) in clients.iter().take(1).flatten().enumerate() {
-                let mut values: Vec<f64> = clients.iter().map(|scores| scores[place].1).collect();
+                // A client with no objects has no precision.
+                let mut values =
+                    Vec::from_iter(clients.iter().map(|scores| scores[place].1).filter(|value| !value.is_nan()));
                 values.sort_by(|a, b| if lower_is_better(name) { b.total_cmp(a) } else { a.total_cmp(b) });
-                self.scores.insert(
-                    format!("{whose}_{name}_{summary}"),
-                    (values[..count].iter().sum::<f64>() / count as f64).into(),
-                );
+                values.truncate(values.len().div_ceil(parts));
+                let mean = (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64);
+                self.scores.extend(mean.map(|mean| (format!("{whose}_{name}_{summary}"), mean.into())));
             }
         }
     }

@@ -113,6 +113,27 @@ fn a_data_set_is_the_same_however_it_is_described() {
 }
 
 #[test]
+fn a_data_set_keeps_its_splits_and_its_names_without_its_yaml_file() {
+    let scratch = Scratch::new();
+    let experiment = experiment(&scratch);
+    let clean = scratch.run(&experiment, 1, &["rounds=1"]);
+    assert_eq!(scratch.score(&["evaluate", "run0", "shapes"], "examples"), 4.0);
+    scratch.write("shapes/data.yaml", "train: images/train\nnames:\n\t0: red\n");
+    assert_says(&scratch.refusal(&experiment, 1, &["data.train=shapes"]), "shapes: data.yaml: ");
+
+    // Another data set's file, further up, names nothing here.
+    fs::remove_file(scratch.path("shapes/data.yaml")).unwrap();
+    scratch.write("other.yaml", "train: elsewhere\nnames: [cat, dog]\n");
+    let loss = scratch.score(&["evaluate", "run0", "shapes/images/val"], "loss");
+    assert!((loss - clean.last("validation_loss")).abs() < 1e-6);
+    assert!(!scratch.output(&["evaluate", "run0", "shapes/images/train/11.png"]).contains("map"));
+    scratch.write("shapes/classes.txt", "red\nblue\n");
+    let listed = scratch.run(&experiment, 1, &["rounds=1", "data.train=shapes/images"]);
+    listed.assert_identical_to(&clean);
+    assert_says(&listed.said, r#"["red", "blue"]"#);
+}
+
+#[test]
 fn what_does_not_fit_is_refused_with_the_reason() {
     let scratch = Scratch::new();
     let experiment = experiment(&scratch);

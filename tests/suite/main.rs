@@ -11,6 +11,7 @@ mod failures;
 mod formats;
 mod invariants;
 mod language;
+mod launches;
 mod mapping;
 mod methods;
 mod own_models;

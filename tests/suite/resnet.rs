@@ -74,7 +74,7 @@ fn a_checkpoint_learns_as_in_transformers_alone_and_in_uneven_groups() {
 fn a_checkpoint_sees_images_of_any_size_as_its_preprocessor_shows_them() {
     let scratch = Scratch::new();
     let run = scratch.run(&experiment(&scratch, "bottleneck"), 1, &["algorithm=decomfl", "client={lr: 0}", "server="]);
-    scratch.output(&["evaluate", "run0", &case("images")]);
+    scratch.output(&["evaluate", "run0", &case("images"), "--predictions", "run0/predictions/images.jsonl"]);
     let expected = &tensors_in(case("bottleneck.safetensors").as_ref())["first_losses"];
     for (line, row) in json_lines(&run.text("predictions/images.jsonl")).iter().zip(0..8) {
         // Scaling rounds some pixels the other way. A crop that is off by one changes most losses by a fifth or more.

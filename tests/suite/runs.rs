@@ -141,6 +141,8 @@ fn the_shipped_experiments_learn_with_tiny_models_in_place_of_their_own() {
                 vec![
                     format!("data={}", crate::detection::experiment(&scratch)["data"]),
                     "model.width=0.06".into(),
+                    "client.epochs=10".into(),
+                    "partition.clients=1".into(),
                     "server=".into(),
                 ]
             }

@@ -75,7 +75,7 @@ impl Comparison {
         let metric = match &options.metric {
             None => of_split("test_").or(of_split("validation_")).map_or("train_loss", |name| name).to_owned(),
             Some(given) => {
-                let found = [format!("test_{given}"), given.clone()]
+                let found = [format!("test_{given}"), format!("validation_{given}"), given.clone()]
                     .into_iter()
                     .find(|name| names.contains(&&**name) || names.is_empty());
                 found.with_context(|| format!("--metric: {}", unknown("metric", given, &names)))?

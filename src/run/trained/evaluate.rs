@@ -12,6 +12,7 @@ use super::{Trained, spare_gpu_memory};
 use crate::activity;
 use crate::cluster::Seat;
 use crate::compute::{Frozen, Plain};
+use crate::data::Format;
 use crate::data::{DataSettings, NO_SPLIT, Split};
 use crate::model::{Model, ModelSettings};
 use crate::run::identity::{data_contents, model_contents};
@@ -30,7 +31,7 @@ pub struct Assessment {
 }
 
 impl Trained {
-    /// On a file or, without one, on the run's test data.
+    /// On a file or, without one, on the run's data. Of a whole data set, that is its test split, or else its validation split.
     pub fn evaluate(
         &self,
         file: Option<&Path>,
@@ -43,21 +44,14 @@ impl Trained {
             .as_ref()
             .with_context(|| format!("{} is not a run's folder, and so names no task", self.settings.name))?;
         let (own, seed) = (self.data_for(file), self.experiment.seed);
-        let (mut data, split) = match file {
-            Some(file) => (
-                DataSettings {
-                    train: file.to_owned(),
-                    test: None,
-                    validation: None,
-                    split: Some(NO_SPLIT.into()),
-                    limit: None,
-                    ..own
-                },
-                Split::Train,
-            ),
-            None => (own, Split::Test),
+        let mut data = match file {
+            Some(file) => {
+                let split = (!file.is_dir() && own.format != Some(Format::Yolo)).then(|| NO_SPLIT.into());
+                DataSettings { train: file.to_owned(), test: None, validation: None, split, limit: None, ..own }
+            }
+            None => own,
         };
-        let name = file.map_or("test".into(), |file| file.file_stem().unwrap_or_default().to_string_lossy());
+        let name = file.map_or(Ok("test".into()), name_of)?;
         let predictions = std::path::absolute(
             predictions.map_or_else(|| run.join(format!("predictions/{name}.jsonl")), Path::to_owned),
         )?;
@@ -72,10 +66,15 @@ impl Trained {
 
         let trainer = registries.tasks.build(&mut self.experiment.task.clone()).context("`task`")?;
         let dataset = trainer.prepare(&mut data, &self.source.start(&self.settings)?, seed)?;
-        let (examples, devices) = (dataset.examples.get(split), seat.devices());
-        ensure!(!examples.is_empty(), "the run has no test data; name a file to score");
-        let origins =
-            if file.is_some() { &dataset.examples.provenance.origins } else { &dataset.examples.test_origins };
+        let held_out =
+            [Split::Test, Split::Validation].into_iter().find(|&split| !dataset.examples.get(split).is_empty());
+        let split =
+            held_out.or(file.map(|_| Split::Train)).context("the run has no test data; name a file to score")?;
+        if split == Split::Validation || split == Split::Test && file.is_some() {
+            log::warn!("the {} split is scored", split.name());
+        }
+        let (examples, origins, devices) =
+            (dataset.examples.get(split), dataset.examples.origins(split), seat.devices());
         let mut picks =
             Vec::from_iter(examples.iter().zip(0..).map(|(example, number)| Pick::new(example, None, number)));
         let with_model = |settings: &ModelSettings,
@@ -126,9 +125,18 @@ impl Trained {
         std::fs::create_dir_all(predictions.parent().unwrap_or(run))
             .with_context(|| format!("cannot write {}", predictions.display()))?;
         durable::replace_text(&predictions, &lines.concat())?;
-        let metrics = [vec![("loss", tally.loss())], trainer.metrics(&tally, &dataset.classes)].concat();
+        let mut metrics = trainer.metrics(&tally, &dataset.classes);
+        metrics.retain(|(_, value)| !value.is_nan());
+        metrics.insert(0, ("loss", tally.loss()));
         Ok(Assessment { examples: picks.len(), metrics, predictions, pictures: gallery.finish()? })
     }
+}
+
+/// Each split of a data set may have its own folder `images`.
+fn name_of(file: &Path) -> Result<String> {
+    let path = std::path::absolute(file)?;
+    let named = path.parent().filter(|_| path.ends_with("images")).unwrap_or(&path);
+    Ok(named.file_stem().unwrap_or_default().to_string_lossy().into_owned())
 }
 
 /// Whether there is nothing to lose at the path.

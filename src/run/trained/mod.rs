@@ -15,6 +15,7 @@ use super::{Experiment, Override, durable};
 use crate::cluster::Seat;
 use crate::compute::{Precision, Seed};
 use crate::data::DataSettings;
+use crate::data::Format;
 use crate::model::{Model, ModelSettings, SHARD_BYTES, Source};
 
 const MERGED: &str = "merged";
@@ -98,7 +99,10 @@ impl Trained {
     fn data_for(&self, file: Option<&Path>) -> DataSettings {
         let own = self.experiment.data.clone();
         let is_unlike = |file: &Path| {
-            file.extension().is_some() && file.extension() != own.train.extension() && !own.train.is_dir()
+            file.extension().is_some()
+                && file.extension() != own.train.extension()
+                && !own.train.is_dir()
+                && own.format != Some(Format::Yolo)
         };
         if file.is_some_and(is_unlike) && !self.is_format_given {
             DataSettings { format: None, columns: None, ..own }

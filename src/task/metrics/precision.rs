@@ -43,7 +43,7 @@ pub fn count(boxes: &[Bounds], classes: &[u32], found: &[Found], tally: &mut Tal
     }
 }
 
-/// Each is a mean over the classes that have objects. Precision and recall are at an overlap of 0.5, of the finds that
+/// Each is a mean over the classes that have objects, and NaN if none has. Precision and recall are at an overlap of 0.5, of the finds that
 /// have this `confidence`.
 pub fn metrics(tally: &Tally, classes: usize, confidence: f32) -> Metrics {
     let mut finds = tally.finds.clone();
@@ -66,7 +66,7 @@ pub fn metrics(tally: &Tally, classes: usize, confidence: f32) -> Metrics {
     };
     let scores = Vec::from_iter((0..classes).filter(|&class| tally.get(class) > 0.0).map(of_class));
     let [map50, map, precision, recall] =
-        std::array::from_fn(|metric| ratio(scores.iter().map(|own| own[metric]).sum(), scores.len() as f64));
+        std::array::from_fn(|metric| scores.iter().map(|own| own[metric]).sum::<f64>() / scores.len() as f64);
     vec![
         ("map50", map50),
         ("map", map),

@@ -12,10 +12,11 @@ use crate::settings::read_text;
 const TOLERANCE: f32 = 0.01;
 
 /// `classes` is how many have names, or zero if none has.
-pub fn read(path: &Path, classes: usize, remarks: &mut Remarks) -> Result<Vec<(usize, Bounds)>> {
+pub fn read(path: &Path, classes: usize, has_keypoints: bool, remarks: &mut Remarks) -> Result<Vec<(usize, Bounds)>> {
     let (text, mut objects, mut seen) = (read_text(path)?, Vec::new(), HashSet::new());
     for (line, number) in text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
-        let (class, bounds) = object(line, classes).with_context(|| format!("line {number} of {}", path.display()))?;
+        let (class, bounds) =
+            object(line, classes, has_keypoints).with_context(|| format!("line {number} of {}", path.display()))?;
         if bounds.area() == 0.0 {
             remarks.add("boxes left out for having no area", Line::from(number));
         } else if !seen.insert((class, bounds.0.map(f32::to_bits))) {
@@ -27,11 +28,12 @@ pub fn read(path: &Path, classes: usize, remarks: &mut Remarks) -> Result<Vec<(u
     Ok(objects)
 }
 
-fn object(line: &str, classes: usize) -> Result<(usize, Bounds)> {
+fn object(line: &str, classes: usize, has_keypoints: bool) -> Result<(usize, Bounds)> {
     const FORM: &str =
         "write a class's number, the centre's x and y, the width and the height, with spaces between them";
     let number = |word: &str| word.parse::<f32>().with_context(|| format!("`{word:.40}` is no number; {FORM}"));
-    let numbers: Vec<f32> = line.split_whitespace().map(number).collect::<Result<_>>()?;
+    let numbers: Vec<f32> =
+        line.split_whitespace().take(if has_keypoints { 5 } else { usize::MAX }).map(number).collect::<Result<_>>()?;
     let (class, shares) = (numbers[0], &numbers[1..]);
     let bounds = match (shares, shares.as_chunks::<2>()) {
         (&[x, y, width, height], _) => Bounds::around([x, y], [width.max(0.0), height.max(0.0)]),
@@ -60,8 +62,9 @@ mod tests {
     fn a_line_is_a_box_or_an_outline() {
         let expected = (2, Bounds([0.25, 0.0, 0.75, 0.5]));
         for line in ["2 0.5 0.25 0.5 0.5", " 2.0\t.5  2.5e-1 0.5 0.5 ", "2 0.25 0.5 0.5 -0.001 0.75 0.25"] {
-            assert_eq!(object(line, 3).unwrap(), expected);
+            assert_eq!(object(line, 3, false).unwrap(), expected);
         }
+        assert_eq!(object("2 0.5 0.25 0.5 0.5 0.3 0.3 2", 3, true).unwrap(), expected);
     }
 
     #[test]
@@ -76,7 +79,7 @@ mod tests {
             ("0.5 0.5 0.1 0.1 1", "its class is 0.5"),
             ("3 0.5 0.5 0.1 0.1", "`names` has 0 to 2"),
         ] {
-            assert!(format!("{:#}", object(line, 3).unwrap_err()).contains(expected), "{line}");
+            assert!(format!("{:#}", object(line, 3, false).unwrap_err()).contains(expected), "{line}");
         }
     }
 }

@@ -1,27 +1,31 @@
 //! Which images a YOLO data set has, in which splits, and where their labels are.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use anyhow::{Context, Result, ensure};
 
+use super::description::{Description, distinct, has_extension};
+use crate::data::Split;
 use crate::data::files::{self, Found};
-use crate::data::{Name, Split};
-use crate::settings::{self, read_text};
+use crate::settings::read_text;
 
-/// How far above a folder of images its YAML file is looked for.
-const LEVELS_ABOVE: usize = 2;
+/// How far above some images their YAML file, or their list of classes, is looked for.
+const LEVELS_ABOVE: usize = 4;
+/// Where labelling tools leave a class on each line.
+const LISTS_OF_CLASSES: [&str; 3] = ["classes.txt", "labels/classes.txt", "obj.names"];
 
+#[derive(Default)]
 pub struct Listing {
     pub images: Vec<Image>,
-    /// The classes, if the data names them.
+    /// The classes, if the data names them, and the file that does.
     pub names: Vec<String>,
-    /// The YAML file.
     pub description: Option<PathBuf>,
+    /// Whether keypoints follow each box.
+    pub has_keypoints: bool,
     pub root: PathBuf,
-    /// Files among the images that are none.
-    pub others: Vec<PathBuf>,
+    /// What was passed over, once for each file.
+    pub remarks: Vec<String>,
 }
 
 pub struct Image {
@@ -30,139 +34,100 @@ pub struct Image {
     pub split: Split,
 }
 
-/// Other keys, such as a script that downloads the data, are passed over.
-#[derive(Default, Deserialize)]
-struct Description {
-    path: Option<PathBuf>,
-    train: Option<Places>,
-    #[serde(alias = "valid", alias = "validation")]
-    val: Option<Places>,
-    test: Option<Places>,
-    nc: Option<usize>,
-    names: Option<Names>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a folder, a text file, or a list of them")]
-enum Places {
-    One(PathBuf),
-    Many(Vec<PathBuf>),
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a list of names, or a name for each number")]
-enum Names {
-    Listed(Vec<Name>),
-    Numbered(BTreeMap<String, Name>),
-}
-
 impl Listing {
     pub fn of(path: &Path) -> Result<Self> {
         ensure!(!files::is_archive(path), "YOLO data is read from a folder; unpack it");
-        let own = if is_yaml(path) { Some(path.to_owned()) } else { description_in(path)? };
-        let above = || path.ancestors().skip(1).take(LEVELS_ABOVE).find_map(|folder| description_in(folder).ok()?);
-        let file = own.clone().or_else(above);
-        let root = file.as_deref().unwrap_or(files::fixed_part(path)).parent().unwrap_or(path).to_owned();
-        let description = file.as_deref().map(Description::read).transpose()?.unwrap_or_default();
-        let mut listing =
-            Self { images: Vec::new(), names: description.classes()?, description: file, root, others: Vec::new() };
-        if own.is_none() {
-            listing.add(path, Split::Train)?;
+        let path = &std::path::absolute(path)?;
+        if let Some(description) = Description::at(path)? {
+            let mut listing = Self::described_by(&description)?;
+            ensure!(
+                description.places().any(|(split, _)| split == Split::Train),
+                "it has no `train`, which names the training images"
+            );
+            for (split, place) in description.places() {
+                if split == Split::Test && !place.exists() {
+                    listing
+                        .remarks
+                        .push(format!("places of test images left out for not being there ({})", place.display()));
+                } else {
+                    listing
+                        .add(&place, split)
+                        .with_context(|| format!("its {} images, {}", split.name(), place.display()))?;
+                }
+            }
             return Ok(listing);
         }
-        let Description { path: within, train, val, test, .. } = description;
-        ensure!(train.is_some(), "it has no `train`, which names the training images");
-        for (key, places, split) in
-            [("train", train, Split::Train), ("val", val, Split::Validation), ("test", test, Split::Test)]
-        {
-            let places = places.map(|places| match places {
-                Places::One(place) => vec![place],
-                Places::Many(places) => places,
-            });
-            for place in places.iter().flatten().filter(|place| !place.as_os_str().is_empty()) {
-                // `path` is often of the machine that wrote the file, and Roboflow's places start one folder too high.
-                let tried = [
-                    within.clone().unwrap_or_default().join(place),
-                    place.clone(),
-                    place.strip_prefix("..").unwrap_or(place).to_owned(),
-                ]
-                .map(|place| listing.root.join(place));
-                let found = tried.iter().find(|place| place.exists()).unwrap_or(&tried[0]);
-                listing.add(found, split).with_context(|| format!("`{key}`: {}", found.display()))?;
+        let start = files::fixed_part(path);
+        let folders = || start.ancestors().take(LEVELS_ABOVE + 1);
+        let above = folders().skip(1).filter_map(|folder| Description::at(folder).ok()?).find(|own| own.covers(start));
+        let list = folders()
+            .take(3)
+            .flat_map(|folder| LISTS_OF_CLASSES.map(|name| folder.join(name)))
+            .find(|list| list.is_file());
+        let mut listing = match (above, list) {
+            (Some(description), _) => Self::described_by(&description)?,
+            (None, description) => {
+                let text = description.as_deref().map(read_text).transpose()?.unwrap_or_default();
+                let root = description.as_deref().unwrap_or(start).with_file_name("");
+                Self { names: distinct(text.trim_end().lines())?, description, root, ..Self::default() }
             }
-        }
+        };
+        listing.add(path, Split::Train)?;
+        listing.split_by_folder(start);
         Ok(listing)
+    }
+
+    fn described_by(description: &Description) -> Result<Self> {
+        let (names, has_keypoints) = (description.classes()?, description.kpt_shape.is_some());
+        Ok(Self {
+            names,
+            has_keypoints,
+            root: description.file.with_file_name(""),
+            description: Some(description.file.clone()),
+            ..Self::default()
+        })
     }
 
     /// `place` is a folder or a pattern, one image, or a text file with an image on each line.
     fn add(&mut self, place: &Path, split: Split) -> Result<()> {
-        let has_extension = |path: &Path, known: &[&str]| {
-            known.iter().any(|own| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(own)))
-        };
         let paths = match files::find(place)? {
             Found::One(_) if has_extension(place, &["txt"]) => {
-                let listed =
-                    |line: &str| place.with_file_name("").join(line.trim().replace('\\', "/")).components().collect();
-                read_text(place)?.lines().filter(|line| !line.trim().is_empty()).map(listed).collect()
+                // Darknet's lists start in the folder above the data.
+                let listed = |line: &str| {
+                    let own = PathBuf::from(line.trim().replace('\\', "/"));
+                    let tried = [
+                        place.with_file_name("").join(&own),
+                        place.with_file_name("").join(PathBuf::from_iter(own.iter().skip(1))),
+                    ];
+                    let found = tried.iter().find(|path| path.is_file()).map(|path| path.components().collect());
+                    found.with_context(|| format!("it lists {}, and there is no {}", line.trim(), tried[0].display()))
+                };
+                read_text(place)?.lines().filter(|line| !line.trim().is_empty()).map(listed).collect::<Result<_>>()?
             }
             Found::One(_) => vec![place.to_owned()],
             Found::Many(files) => Vec::from_iter(files.iter().filter_map(|file| file.path())),
         };
-        let (images, others): (Vec<PathBuf>, _) =
+        let (images, mut others): (Vec<PathBuf>, _) =
             paths.into_iter().partition(|path| has_extension(path, &["jpg", "jpeg", "png"]));
-        self.others.extend(others.into_iter().filter(|path| !has_extension(path, &["txt", "cache"])));
+        others.retain(|path| !has_extension(path, &["txt", "cache", "names"]));
+        self.remarks.extend(
+            others.iter().map(|_| format!("files left out for being no PNG or JPEG (such as {})", others[0].display())),
+        );
         ensure!(!images.is_empty(), "it has no PNG or JPEG images");
         self.images.extend(images.into_iter().map(|path| Image { labels: labels_of(&path), path, split }));
         Ok(())
     }
-}
 
-impl Description {
-    fn read(path: &Path) -> Result<Self> {
-        let text = read_text(path)?;
-        settings::parse_yaml(&text).and_then(settings::parse).with_context(|| path.display().to_string())
-    }
-
-    fn classes(&self) -> Result<Vec<String>> {
-        const MOST_CLASSES: usize = 100_000;
-        let names: Vec<&Name> = match &self.names {
-            None => return Ok((0..self.nc.unwrap_or(0).min(MOST_CLASSES)).map(|class| class.to_string()).collect()),
-            Some(Names::Listed(names)) => names.iter().collect(),
-            Some(Names::Numbered(names)) => {
-                let name = |class: usize| {
-                    names
-                        .get(&class.to_string())
-                        .with_context(|| format!("`names` has no class {class}; number them from 0"))
-                };
-                (0..names.len()).map(name).collect::<Result<_>>()?
-            }
+    /// If the folders under `start` are named for training and for another split.
+    fn split_by_folder(&mut self, start: &Path) {
+        let named = |image: &Image| {
+            image.path.parent()?.strip_prefix(start).ok()?.iter().find_map(|name| Split::named_in(name.to_str()?))
         };
-        if let Some(count) = self.nc.filter(|&count| count != names.len()) {
-            bail!("`nc` is {count}, but `names` has {}", names.len());
-        }
-        let (names, mut seen) =
-            (Vec::from_iter(names.into_iter().map(|Name(name)| name.trim().to_owned())), HashSet::new());
-        match names.iter().find(|name| !seen.insert(*name)) {
-            Some(twice) => bail!("`names` has `{twice}` twice; rename one"),
-            None => Ok(names),
+        let splits = BTreeSet::from_iter(self.images.iter().filter_map(named));
+        if splits.len() > 1 && splits.contains(&Split::Train) {
+            self.images.iter_mut().for_each(|image| image.split = named(image).unwrap_or(Split::Train));
         }
     }
-}
-
-fn is_yaml(path: &Path) -> bool {
-    path.extension().is_some_and(|end| end.eq_ignore_ascii_case("yaml") || end.eq_ignore_ascii_case("yml"))
-}
-
-/// The folder's one YAML file that describes a data set. Others, such as experiments, may lie beside it.
-fn description_in(folder: &Path) -> Result<Option<PathBuf>> {
-    let describes = |path: &PathBuf| {
-        let tree = || settings::parse_yaml(&read_text(path).ok()?).ok();
-        is_yaml(path) && tree().is_some_and(|tree| tree.get("train").is_some())
-    };
-    let mut found =
-        Vec::from_iter(folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).filter(describes));
-    ensure!(found.len() < 2, "it has {} YAML files of data sets; name one of them", found.len());
-    Ok(found.pop())
 }
 
 /// Under `labels` in place of the last `images` of its path, or else beside it.

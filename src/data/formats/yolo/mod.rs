@@ -1,5 +1,6 @@
 //! YOLO's data sets: a YAML file that names the classes and each split's images, and a text file of boxes for each image.
 
+mod description;
 mod labels;
 mod listing;
 
@@ -19,15 +20,14 @@ const COLUMNS: [&str; 6] = ["image", CLASSES, "boxes", "file", "folder", SPLIT];
 
 /// `path` is the YAML file or its folder, a folder of images, or a text file that lists images.
 pub(super) fn read(path: &Path, remarks: &mut Remarks) -> Result<Table> {
-    let Listing { images, names, root, others, .. } = Listing::of(path)?;
-    others.iter().for_each(|_| {
-        remarks.add(format!("files left out for being no PNG or JPEG (such as {})", others[0].display()), None)
-    });
+    let Listing { images, names, root, has_keypoints, remarks: passed_over, .. } = Listing::of(path)?;
+    passed_over.into_iter().for_each(|what| remarks.add(what, None));
     // Every row points to its file's name, and the data is read once in a process.
     let name_of = |path: &Path| &*path.strip_prefix(&root).unwrap_or(path).to_string_lossy().into_owned().leak();
     let (mut rows, mut first_unlabelled) = (Vec::new(), None);
     for Image { path, labels, split } in &images {
-        let (mut classes, mut boxes, line) = (Vec::new(), Vec::new(), Line { file: Some(name_of(path)), ..1.into() });
+        let (mut classes, mut boxes, line) =
+            (Vec::new(), Vec::new(), Line { file: Some(name_of(labels.as_ref().unwrap_or(path))), ..1.into() });
         match labels {
             None => {
                 let first = first_unlabelled.get_or_insert_with(|| name_of(path));
@@ -35,7 +35,7 @@ pub(super) fn read(path: &Path, remarks: &mut Remarks) -> Result<Table> {
             }
             Some(file) => {
                 remarks.file = Some(name_of(file));
-                for (class, bounds) in labels::read(file, names.len(), remarks)? {
+                for (class, bounds) in labels::read(file, names.len(), has_keypoints, remarks)? {
                     classes.push(names.get(class).cloned().unwrap_or_else(|| class.to_string()));
                     boxes.push(bounds);
                 }
@@ -46,7 +46,7 @@ pub(super) fn read(path: &Path, remarks: &mut Remarks) -> Result<Table> {
             Cell::Picture(Picture::File(path.into()).into()),
             json!(classes).into(),
             json!(boxes).into(),
-            line.file.unwrap_or_default().into(),
+            name_of(path).into(),
             (*folder).into(),
             split.name().into(),
         ];

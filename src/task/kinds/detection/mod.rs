@@ -79,12 +79,17 @@ impl Trainer for Detection {
         let mut labeller =
             Labeller::new(data.labels.as_deref(), model.classes.clone(), model.is_final).taking_one_class();
         let examples = Splits::load(data, None, seed, |table, _, remarks| {
-            labeller.declare(table.classes_of(&yolo::CLASSES.into()));
+            let declared = table.classes_of(&yolo::CLASSES.into());
+            labeller.declare(declared);
+            // Where a file that is scored has no names, its numbers are the model's.
+            let label = |name: &String, line| {
+                let known = name.parse().ok().and_then(|number: usize| model.classes.get(number));
+                Label::new(known.filter(|_| model.is_final && declared.is_none()).unwrap_or(name), line)
+            };
             let scenes = yolo::scenes(table)?;
             let of_row = scenes.iter().zip(&table.rows);
-            let labels = Vec::from_iter(
-                of_row.flat_map(|((_, names), row)| names.iter().map(|name| Label::new(name, row.line))),
-            );
+            let labels =
+                Vec::from_iter(of_row.flat_map(|((_, names), row)| names.iter().map(|name| label(name, row.line))));
             let mut classes = labeller.number(&labels, remarks)?.into_iter();
             let example = |(scene, names): (_, Vec<_>)| {
                 Example::new(Content::Scene(std::sync::Arc::new(scene)), classes.by_ref().take(names.len()).collect())
