@@ -41,9 +41,12 @@ class Usage:
 
 def rank_zero(launcher: int) -> Path:
     """Find its folder under /proc."""
-    children = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
-    own = (Path("/proc", child) for child in children)
-    return next((path for path in own if b"OMPI_COMM_WORLD_RANK=0\0" in (path / "environ").read_bytes()), Path(f"/proc/{launcher}"))
+    lists = Path(f"/proc/{launcher}/task").glob("*/children")
+    own = (Path("/proc", child) for children in lists for child in children.read_text().split())
+    return next(
+        (path for path in own if b"OMPI_COMM_WORLD_RANK=0\0" in (path / "environ").read_bytes()),
+        Path(f"/proc/{launcher}"),
+    )
 
 
 def reading(process: Path) -> tuple[float, float]:
@@ -117,7 +120,9 @@ def uneven(binary: Path, scratch: Path) -> None:
     phases = (rank["seconds"] for rank in summary["jobs"][0][1:])
     shares = [waiting / (waiting + sum(working)) for *working, waiting, _loading in phases]
     sizes = f"{min(summary['sizes'])} to {max(summary['sizes'])}"
-    print(f"\nWith clients of {sizes} images, the workers wait {' and '.join(f'{own:.1%}' for own in shares)} of the time.")
+    print(
+        f"\nWith clients of {sizes} images, the workers wait {' and '.join(f'{own:.1%}' for own in shares)} of the time."
+    )
 
 
 def main() -> None:
