@@ -120,9 +120,8 @@ def uneven(binary: Path, scratch: Path) -> None:
     phases = (rank["seconds"] for rank in summary["jobs"][0][1:])
     shares = [waiting / (waiting + sum(working)) for *working, waiting, _loading in phases]
     sizes = f"{min(summary['sizes'])} to {max(summary['sizes'])}"
-    print(
-        f"\nWith clients of {sizes} images, the workers wait {' and '.join(f'{own:.1%}' for own in shares)} of the time."
-    )
+    waits = " and ".join(f"{own:.1%}" for own in shares)
+    print(f"\nWith clients of {sizes} images, the workers wait {waits} of the time.")
 
 
 def main() -> None:

@@ -87,7 +87,7 @@ impl<'a> Scoring<'a> {
         Scored { losses: losses.detach(), predictions: None, margins: Some(margins.detach()), found: Vec::new() }
     }
 
-    /// Outside training, each image is a batch of its own, so that its loss does not depend on the others.
+    /// Without a gradient, each image is a batch of its own, so that its loss does not depend on the others.
     fn detect(&self, loss: &dyn SceneLoss, features: &Tensor, loss_gradient: Option<&Tensor>) -> Scored {
         let (scores, size) = (features.to_kind(Kind::Float).flatten(0, 1), features.size());
         let side = self.learner.dataset.images.as_ref().map_or(0, |images| images.shape[1] as u32);
@@ -95,9 +95,10 @@ impl<'a> Scoring<'a> {
         let mut batches =
             Vec::from_iter(self.clients.iter().map(|picks| Vec::from_iter(objects.by_ref().take(picks.len()))));
         let mut found = Vec::new();
-        if self.clients.iter().flatten().all(|pick| pick.key.is_none()) {
+        if loss_gradient.is_none() {
             let rows = || (0..size[0] * size[1]).map(|row| ((row / size[1]) as usize, (row % size[1]) as usize, row));
-            for (pick, row) in rows().filter_map(|(client, own, row)| Some((self.clients[client].get(own)?, row))) {
+            let picks = rows().filter_map(|(client, own, row)| Some((self.clients[client].get(own)?, row)));
+            for (pick, row) in picks.filter(|(pick, _)| pick.key.is_none()) {
                 let scene = pick.example.scene().expect("the task has scenes");
                 let in_scene = |own: Found| Found { bounds: scene.from_square(own.bounds, side), ..own };
                 found.push(loss.find(&scores.get(row), side).into_iter().map(in_scene).collect());

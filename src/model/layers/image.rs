@@ -15,11 +15,11 @@ pub struct Convolution {
 
 impl Stage for Convolution {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
-        let Some(mut convolver) = Convolver::new(x, &pass.weights.value(self.weight), self.sweep) else {
-            let [weight, bias] =
-                [Some(self.weight), self.bias].map(|param| Some(for_groups(&tracked(pass.weights, param?), x)));
+        let weight = tracked(pass.weights, self.weight);
+        let Some(mut convolver) = Convolver::new(x, &weight.detach(), self.sweep) else {
+            let bias = self.bias.map(|bias| for_groups(&tracked(pass.weights, bias), x));
             let Sweep { stride, padding, pools } = self.sweep;
-            let y = into_groups(x).conv2d(&weight.expect("it has a weight"), bias, stride, padding, 1, x.size()[0]);
+            let y = into_groups(x).conv2d(&for_groups(&weight, x), bias, stride, padding, 1, x.size()[0]);
             return from_groups(&if pools { y.max_pool2d(2, 2, 0, 1, false) } else { y }, x);
         };
         let [weight_target, bias_target] = [Some(self.weight), self.bias].map(|param| pass.weights.gradient(param?));
