@@ -8,6 +8,7 @@ import argparse
 import functools
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -187,7 +188,10 @@ def main() -> None:
         examples = each * config["clients_per_round"]
         print(json.dumps({"seconds": rounds.seconds, "train_loss": rounds.losses, "examples": examples}))
     if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+        # gloo's threads sometimes abort a process that ends in the usual way.
+        torch.distributed.barrier()
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":
