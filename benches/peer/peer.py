@@ -188,7 +188,7 @@ def main() -> None:
         examples = each * config["clients_per_round"]
         print(json.dumps({"seconds": rounds.seconds, "train_loss": rounds.losses, "examples": examples}))
     if torch.distributed.is_initialized():
-        # gloo's threads sometimes abort a process that ends in the usual way.
+        # A process that ends in the usual way sometimes aborts, after its work is done.
         torch.distributed.barrier()
         sys.stdout.flush()
         os._exit(0)
