@@ -113,7 +113,8 @@ pub fn fail_on_panic() {
 
 pub(super) fn abort(message: &str) -> ! {
     let _only = last_word();
-    drop(writeln!(std::io::stderr(), "error: {message}"));
+    // In one write, or the launcher's own words can land within the line.
+    drop(std::io::stderr().write_all(format!("error: {message}\n").as_bytes()));
     if let Some(salvage) = SALVAGE.lock().unwrap_or_else(PoisonError::into_inner).take() {
         let (finish, is_finished) = mpsc::channel();
         drop(thread::Builder::new().spawn(move || {
