@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use tch::{Device, Kind, Tensor};
 
 use super::gradient::differentiable;
-use super::host::upload;
+use super::host::{host_bytes, upload};
 use super::random::mix;
 
 /// The key of an example's `row`th token, from the key that the example drew for this step.
@@ -44,9 +44,20 @@ impl Dropout {
         self.masked(x, row_keys, &columns.unsqueeze(1))
     }
 
+    /// The mask of [`Self::attention`] in host memory, for sequences of up to `columns` keys times heads.
+    pub(super) fn of_attention(&self, row_keys: &Tensor, columns: usize) -> Mask {
+        let keys = |tensor: &Tensor| bytemuck::cast_slice(host_bytes(&tensor.contiguous())).to_vec();
+        let (rows, columns) = (keys(row_keys), keys(&self.column_keys(columns as i64, Device::Cpu)));
+        Mask { rows, columns, threshold: self.threshold(), scale: (1.0 / (1.0 - self.rate)) as f32 }
+    }
+
+    fn threshold(&self) -> i32 {
+        ((self.rate * 2f64.powi(32)) as i64 + i64::from(i32::MIN)) as i32
+    }
+
     fn masked(&self, x: &Tensor, row_keys: &Tensor, column_keys: &Tensor) -> Tensor {
-        let threshold = (self.rate * 2f64.powi(32)) as i64 + i64::from(i32::MIN);
-        let mask = (row_keys * column_keys).ge_(threshold).to_kind(Kind::Float) * (1.0 / (1.0 - self.rate));
+        let mask =
+            (row_keys * column_keys).ge_(i64::from(self.threshold())).to_kind(Kind::Float) * (1.0 / (1.0 - self.rate));
         let apply = move |x: &Tensor| (x * &mask).to_kind(x.kind());
         differentiable(x, false, |x| (apply(&x), move |gradient: &Tensor| Some(apply(gradient))))
     }
@@ -59,6 +70,21 @@ impl Dropout {
             upload(&keys, &[count], device)
         };
         cached.get_or_insert_with(make).narrow(0, 0, count)
+    }
+}
+
+/// The keys of rows and of columns.
+pub(super) struct Mask {
+    pub rows: Vec<i32>,
+    pub columns: Vec<i32>,
+    threshold: i32,
+    scale: f32,
+}
+
+impl Mask {
+    #[inline(always)]
+    pub fn factor(&self, row_key: i32, column_key: i32) -> f32 {
+        if row_key.wrapping_mul(column_key) >= self.threshold { self.scale } else { 0.0 }
     }
 }
 

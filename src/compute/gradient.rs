@@ -5,8 +5,12 @@ use std::rc::Rc;
 
 use tch::{Device, Kind, Tensor};
 
+use super::host::has_own_kernels;
 use super::libtorch;
 use super::matmul::{Write, product, product_into};
+
+/// How many times as large as its factors a product must be, to be put off.
+const THINNESS: usize = 4;
 
 /// Computes an output from `input` outside autograd, and joins the two through the backward function that `forward`
 /// returns. That function gives the input's gradient if the input needs one, and adds to parameters' [`Gradient`]s.
@@ -52,20 +56,35 @@ pub fn multiply(left: &Tensor, right: &Tensor) -> Tensor {
 /// never cleared.
 pub struct Gradient {
     target: Tensor,
-    written: Rc<Cell<bool>>,
+    so_far: Rc<Cell<SoFar>>,
+}
+
+#[derive(Default)]
+enum SoFar {
+    #[default]
+    Nothing,
+    /// A product that is much larger than its factors. Plain SGD adds it straight to the values, and so saves writing
+    /// and reading it.
+    Factors([Tensor; 2]),
+    Written,
 }
 
 impl Gradient {
     pub(super) fn new(target: Tensor) -> Self {
-        Self { target, written: Rc::default() }
+        Self { target, so_far: Rc::default() }
     }
 
     pub fn add(&self, gradient: &Tensor) {
         self.next_write().apply(&self.target, gradient);
     }
 
+    /// The factors must not be written to until the step ends.
     pub fn add_product(&self, left: &Tensor, right: &Tensor) {
-        product_into(&self.target, self.next_write(), left, right);
+        let is_thin = has_own_kernels(left) && THINNESS * (left.numel() + right.numel()) <= self.target.numel();
+        match self.next_write() {
+            Write::Replace if is_thin => self.so_far.set(SoFar::Factors([left, right].map(Tensor::detach))),
+            write => product_into(&self.target, write, left, right),
+        }
     }
 
     /// Adds the sum of the rows of `[clients, rows, width]`.
@@ -73,7 +92,7 @@ impl Gradient {
         self.add(&rows.sum_dim_intlist(1, false, Kind::Float));
     }
 
-    /// The step's sum so far, for a caller that adds to part of it in place.
+    /// The step's sum so far, to read or to add to in place.
     pub fn sum(&self) -> Tensor {
         let mut target = self.target.shallow_clone();
         match self.next_write() {
@@ -82,19 +101,40 @@ impl Gradient {
         }
     }
 
-    /// Ends a step: a gradient that nothing wrote becomes zero, and the next write overwrites.
-    pub(super) fn settle(&self) {
-        drop(self.sum());
-        self.written.set(false);
+    /// Of the step's sum, if that is one product which is not computed yet.
+    pub(super) fn factors(&self) -> Option<[Tensor; 2]> {
+        let so_far = self.so_far.take();
+        let factors = if let SoFar::Factors(factors) = &so_far {
+            Some(factors.each_ref().map(Tensor::shallow_clone))
+        } else {
+            None
+        };
+        self.so_far.set(so_far);
+        factors
+    }
+
+    /// For each client.
+    pub(super) fn values(&self) -> i64 {
+        self.target.size()[1..].iter().product()
+    }
+
+    /// Makes the next write overwrite.
+    pub(super) fn restart(&self) {
+        self.so_far.take();
     }
 
     fn next_write(&self) -> Write {
-        if self.written.replace(true) { Write::Add } else { Write::Replace }
+        match self.so_far.replace(SoFar::Written) {
+            SoFar::Nothing => return Write::Replace,
+            SoFar::Factors([left, right]) => product_into(&self.target, Write::Replace, &left, &right),
+            SoFar::Written => {}
+        }
+        Write::Add
     }
 }
 
 impl Clone for Gradient {
     fn clone(&self) -> Self {
-        Self { target: self.target.shallow_clone(), written: Rc::clone(&self.written) }
+        Self { target: self.target.shallow_clone(), so_far: Rc::clone(&self.so_far) }
     }
 }

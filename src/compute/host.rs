@@ -18,6 +18,11 @@ pub fn prepare_process(threads: usize) {
     libtorch::keep_freed_memory();
 }
 
+/// Whether the tensor is fp32 on a CPU. All others go to libtorch's operators.
+pub fn has_own_kernels(tensor: &Tensor) -> bool {
+    (tensor.device(), tensor.kind()) == (Device::Cpu, Kind::Float)
+}
+
 /// Copies `values` to the device without waiting for the work that is queued there.
 pub fn upload<T: Element>(values: &[T], shape: &[i64], device: Device) -> Tensor {
     let host = Tensor::from_slice(values).view(shape);

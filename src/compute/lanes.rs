@@ -50,3 +50,49 @@ impl<S: Simd> Mul<f32> for Lanes<S> {
         Self(self.0, self.0.mul_f32s(self.1, self.0.splat_f32s(scale)))
     }
 }
+
+/// `e^x` to fp32's precision, in arithmetic that vectorises. It is zero below -64, so that no later product is
+/// subnormal, and it stops growing at 88.
+#[inline(always)]
+pub fn exponential(x: f32) -> f32 {
+    /// Adding this leaves a number's nearest integer in its last bits.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    /// The first part has so few bits that its multiples are exact.
+    const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+    const SERIES: [f32; 8] = [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    let bounded = if x > 88.0 { 88.0 } else { x };
+    let rounded = bounded.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let rest = LN_2_PARTS.iter().fold(bounded, |rest, part| (ROUNDER - rounded).mul_add(*part, rest));
+    let series = SERIES[1..].iter().fold(SERIES[0], |sum, term| sum.mul_add(rest, *term));
+    let power = f32::from_bits((rounded.to_bits() << 23).wrapping_add(1f32.to_bits()));
+    if x < -64.0 { 0.0 } else { series * power }
+}
+
+/// In a fixed order, whatever the processor.
+#[inline(always)]
+pub fn dot(left: &[f32], right: &[f32]) -> f32 {
+    let [(left, left_rest), (right, right_rest)] = [left.as_chunks::<MOST_LANES>(), right.as_chunks()];
+    let mut lanes = [0.0_f32; MOST_LANES];
+    for (left, right) in left.iter().zip(right) {
+        lanes = std::array::from_fn(|lane| lanes[lane] + left[lane] * right[lane]);
+    }
+    let quarters: [f32; 4] =
+        std::array::from_fn(|lane| (lanes[lane] + lanes[lane + 8]) + (lanes[lane + 4] + lanes[lane + 12]));
+    let rest: f32 = left_rest.iter().zip(right_rest).map(|(left, right)| left * right).sum();
+    (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]) + rest
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_exponential_is_right_to_the_last_bits_and_keeps_a_nan() {
+        for x in (-64_000..88_000).map(|thousandths| thousandths as f32 / 1000.0) {
+            assert!((f64::from(exponential(x)) / f64::from(x).exp() - 1.0).abs() < 2e-7, "{x}");
+        }
+        assert!(
+            exponential(f32::NEG_INFINITY) == 0.0 && exponential(1e30).is_finite() && exponential(f32::NAN).is_nan()
+        );
+    }
+}

@@ -1,11 +1,14 @@
 //! Flat parameters, optimizers, random streams and tuned kernels. Knows nothing of models or ranks.
 #![allow(unsafe_code)]
 
+mod attention;
 mod calls;
 mod changes;
 mod convolution;
 mod directions;
+mod dots;
 mod dropout;
+mod fused;
 mod gpus;
 mod gradient;
 mod host;
@@ -26,14 +29,18 @@ mod saved;
 mod script;
 mod weights;
 
+pub use attention::{Scope, attend};
 pub use calls::{Calls, count_calls};
 pub use changes::Changes;
 pub use convolution::{Convolver, Sweep};
 pub use directions::Direction;
 pub use dropout::{Dropout, row_key};
+pub use fused::{gated_silu, rms_norm};
 pub use gpus::{Card, Gpus, load_gpu_support, prove_usable};
 pub use gradient::{Gradient, differentiable, multiply};
-pub use host::{all_finite, download, host_bytes, host_bytes_mut, host_slice, host_values, prepare_process, upload};
+pub use host::{
+    all_finite, download, has_own_kernels, host_bytes, host_bytes_mut, host_slice, host_values, prepare_process, upload,
+};
 pub use layout::{Layout, Param, Spec};
 pub use libtorch::{add_scaled, backward, leaky_relu, libtorch_version};
 pub use mapped::{map_file, map_tensor, memory_file};

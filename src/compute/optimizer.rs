@@ -67,6 +67,11 @@ impl Descent {
         }
     }
 
+    /// Whether a step only subtracts the gradient, times the rate.
+    pub fn is_plain(&self) -> bool {
+        self.buffers() == 0 && self.weight_decay == 0.0 && self.clip_norm.is_none()
+    }
+
     /// Whether a value whose gradient is always zero stays where it is.
     pub fn leaves_unused_values(&self) -> bool {
         self.weight_decay == 0.0

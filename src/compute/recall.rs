@@ -2,13 +2,13 @@
 //!
 //! libtorch would pad every sequence to the longest, and call a matrix product for each of their heads.
 
+use std::ops::Range;
+
 use multiversion::multiversion;
 use tch::Tensor;
 
 use super::host::{for_each_chunk, host_slice, host_values};
-use std::ops::Range;
-
-const LANES: usize = 16;
+use super::lanes::{dot, exponential};
 
 /// `queries` is `[sequences, heads * head_width]`, and so is the result. `keys` and `values` are `[at least as many,
 /// positions, key heads * head_width]`, of which each sequence sees its range. All are contiguous and in fp32.
@@ -29,7 +29,7 @@ pub fn attend_to_cached(
     outputs
 }
 
-#[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f", "x86_64+avx2+fma"))]
 fn attend(query: &[f32], cached: [&[f32]; 2], widths: [usize; 2], output: &mut [f32]) {
     let ([keys, values], [key_width, head_width]) = (cached, widths);
     let (sharing, scale) = (query.len() / key_width, (head_width as f32).powf(-0.5));
@@ -40,23 +40,10 @@ fn attend(query: &[f32], cached: [&[f32]; 2], widths: [usize; 2], output: &mut [
             *weight = scale * dot(query, &key[own.clone()]);
         }
         let largest = weights.iter().copied().fold(f32::MIN, f32::max);
-        weights.iter_mut().for_each(|weight| *weight = (*weight - largest).exp());
+        weights.iter_mut().for_each(|weight| *weight = exponential(*weight - largest));
         let share = 1.0 / weights.iter().sum::<f32>();
         for (weight, value) in weights.iter().zip(values.chunks_exact(key_width)) {
             output.iter_mut().zip(&value[own.clone()]).for_each(|(sum, value)| *sum += share * weight * value);
         }
     }
-}
-
-#[inline(always)]
-fn dot(left: &[f32], right: &[f32]) -> f32 {
-    let [(left, left_rest), (right, right_rest)] = [left.as_chunks::<LANES>(), right.as_chunks()];
-    let mut lanes = [0.0_f32; LANES];
-    for (left, right) in left.iter().zip(right) {
-        lanes = std::array::from_fn(|lane| lanes[lane] + left[lane] * right[lane]);
-    }
-    let quarters: [f32; 4] =
-        std::array::from_fn(|lane| (lanes[lane] + lanes[lane + 8]) + (lanes[lane + 4] + lanes[lane + 12]));
-    let rest: f32 = left_rest.iter().zip(right_rest).map(|(left, right)| left * right).sum();
-    (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]) + rest
 }

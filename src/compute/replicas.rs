@@ -1,11 +1,15 @@
 //! A group's working copies of the trainable values: one row of a flat buffer for each client.
 
+use std::ops::Range;
+
 use tch::{Kind, Tensor};
 
 use super::changes::{Changes, HeldRows};
 use super::gradient::Gradient;
 use super::host::upload;
 use super::layout::{Layout, Param};
+use super::libtorch::add_scaled;
+use super::matmul::{Write, product_into};
 use super::weights::{Frozen, Plain, Weight, Weights};
 
 /// Each client's row starts on a cache line.
@@ -134,10 +138,36 @@ impl Active {
         &self.values
     }
 
-    /// Ends a step's backward passes, and gives the values and their gradients, each `[clients, width]`.
-    pub fn finish_step(&self) -> (&Tensor, &Tensor) {
-        self.targets.iter().flatten().for_each(Gradient::settle);
-        (&self.values, &self.gradients)
+    /// Forgets the gradients of the step before.
+    pub fn begin_step(&self) {
+        self.targets.iter().flatten().for_each(Gradient::restart);
+    }
+
+    /// `[clients, width]`, once the step's backward passes have ended.
+    pub fn gradients(&self) -> &Tensor {
+        self.targets.iter().flatten().for_each(|target| drop(target.sum()));
+        &self.gradients
+    }
+
+    /// Takes a step of plain SGD.
+    pub fn descend(&self, rate: f64) {
+        let move_run = |run: Range<i64>| {
+            let [values, gradients] = [&self.values, &self.gradients].map(|all| all.slice(1, run.start, run.end, 1));
+            add_scaled(&values, &gradients, -rate);
+        };
+        let mut written = 0..0;
+        for target in self.targets.iter().flatten() {
+            let (start, end) = (written.end, written.end + target.values());
+            if let Some([left, right]) = target.factors() {
+                let values = self.values.slice(1, start, end, 1).view([-1, left.size()[1], right.size()[2]]);
+                product_into(&values, Write::Add, &(left * -rate), &right);
+                move_run(std::mem::replace(&mut written, end..end));
+            } else {
+                drop(target.sum());
+                written.end = end;
+            }
+        }
+        move_run(written);
     }
 }
 

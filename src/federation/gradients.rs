@@ -1,23 +1,21 @@
 //! The gradient of one step of a group.
 
-use tch::Tensor;
-
 use super::batches;
 use crate::compute::{Active, LossScale, download, upload};
 use crate::task::{Learner, Outcome, Pick};
 
-/// Of each member's mean loss over its `picks`, `[members, values]`. The batches' outcomes are added to `outcomes`.
+/// Gives `active` that of each member's mean loss over its `picks`. The batches' outcomes are added to `outcomes`.
 ///
 /// In fp16 each member has a loss scale. A step that overflows is repeated with a lower one: a round has too few steps
 /// to skip any.
-pub fn of_step<'a, 'e>(
+pub fn of_step<'e>(
     learner: &Learner,
     picks: &[&Vec<Pick<'e>>],
     batch_size: usize,
-    active: &'a Active,
+    active: &Active,
     loss_scales: &mut [LossScale],
     outcomes: &mut Vec<Outcome<'e>>,
-) -> &'a Tensor {
+) {
     let (earlier, scaled) = (outcomes.len(), picks.len().min(loss_scales.len()));
     let loss_scales = &mut loss_scales[..scaled];
     let statistics = (scaled > 0).then(|| active.statistics.copy());
@@ -27,11 +25,12 @@ pub fn of_step<'a, 'e>(
         let scales =
             Vec::from_iter(picks.iter().zip(&factors).map(|(picks, factor)| factor / learner.divisor(picks) as f32));
         outcomes.truncate(earlier);
+        active.begin_step();
         outcomes.extend(batches::passes(picks, batch_size).map(|clients| learner.learn(clients, active, &scales)));
-        let gradients = active.finish_step().1;
         if loss_scales.is_empty() {
-            return gradients;
+            return;
         }
+        let gradients = active.gradients();
         let sums: Vec<f32> = download(&gradients.sum_dim_intlist(1, false, None));
         let overflowed = loss_scales.iter_mut().zip(sums).filter(|(_, sum)| !sum.is_finite());
         if overflowed.fold(false, |any, (scale, _)| scale.lower() | any) {
@@ -40,6 +39,6 @@ pub fn of_step<'a, 'e>(
         }
         loss_scales.iter_mut().for_each(LossScale::count_step);
         drop(gradients.shallow_clone().g_div_(&upload(&factors, &[-1, 1], learner.device)));
-        return gradients;
+        return;
     }
 }

@@ -14,7 +14,7 @@ use super::state::State;
 use super::store::Held;
 use super::worker::Worker;
 use crate::activity;
-use crate::compute::{Changes, Layout, LossScale, Optimizer, Replicas, add_scaled, upload};
+use crate::compute::{Active, Changes, Layout, LossScale, Optimizer, Replicas, add_scaled, upload};
 use crate::task::{Pick, Tally};
 
 /// A tensor with a row for each member is in the order of [`Self::clients`].
@@ -175,8 +175,8 @@ impl Local<'_> {
             if picks.len() < active.clients() {
                 active = replicas.first(picks.len());
             }
-            let (gradients, mut first) =
-                (gradients::of_step(learner, &picks, batch_size, &active, &mut loss_scales, &mut outcomes), 0);
+            gradients::of_step(learner, &picks, batch_size, &active, &mut loss_scales, &mut outcomes);
+            let mut first = 0;
             activity::advance(picks.iter().map(|own| own.len()).sum());
             for alike in rates[..picks.len()].chunk_by(|a, b| a[number] == b[number]) {
                 step(&Step {
@@ -184,7 +184,7 @@ impl Local<'_> {
                     rate: alike[0][number],
                     members: first..first + alike.len(),
                     local: &self,
-                    gradients,
+                    active: &active,
                 });
                 first += alike.len();
             }
@@ -210,16 +210,19 @@ pub struct Step<'a> {
     pub rate: f64,
     members: Range<usize>,
     local: &'a Local<'a>,
-    gradients: &'a Tensor,
+    active: &'a Active,
 }
 
 impl Step<'_> {
     /// Moves the values as the client's optimizer does.
     pub fn take(&self) {
-        let Local { replicas, optimizer, earlier_steps, .. } = self.local;
+        let Local { group, replicas, optimizer, earlier_steps } = self.local;
+        if group.population.descent().is_plain() && self.members.len() == self.active.clients() {
+            return self.active.descend(self.rate);
+        }
         optimizer.step(
             self.members.clone(),
-            [replicas.values(), self.gradients],
+            [replicas.values(), self.active.gradients()],
             self.rate,
             earlier_steps + self.number,
         );
@@ -227,7 +230,7 @@ impl Step<'_> {
 
     /// Adds `rows`, times `factor`, to the gradient. `rows` is like [`Local::values`].
     pub fn add_to_gradient(&self, rows: &Tensor, factor: f64) {
-        add_scaled(&self.own(self.gradients), &self.own(rows), factor);
+        add_scaled(&self.own(self.active.gradients()), &self.own(rows), factor);
     }
 
     /// Adds `rows`, times `factor`, to the values themselves.

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 use super::state::State;
-use crate::compute::add_scaled;
 use crate::settings::{Fraction, NonNegative, Positive, choice};
 
 const MEAN: &str = "server_mean";
@@ -123,8 +122,7 @@ impl ServerSettings {
             });
             direction = direction.g_div(&square.sqrt().g_add_scalar_(tau.0));
         }
-        state.values = state.values.copy();
-        add_scaled(&state.values, &direction, lr);
+        state.values = &state.values + if lr == 1.0 { direction } else { direction * lr };
     }
 
     pub(super) fn averages(&self) -> bool {

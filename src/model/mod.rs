@@ -209,7 +209,8 @@ impl Model {
             outputs,
             precision: settings.precision,
             footprint: built.footprint,
-            geometry,
+            geometry: geometry
+                .map(|geometry| Geometry { lends: geometry.causal && !built.blocks.is_empty(), ..geometry }),
             seed,
             template,
             settings: settings.clone(),
@@ -229,8 +230,12 @@ impl Model {
     pub fn part(mut self, holds: impl Fn(Option<usize>) -> bool) -> Self {
         self.is_foreign = self.layout.iter().map(|(param, _)| !holds(self.block_of(param))).collect();
         self.layout = self.layout.only(|param| !self.is_foreign[param.index()]);
-        // Without the head, every position is read, a prompt's too.
-        self.geometry.iter_mut().for_each(|geometry| geometry.reads_first |= !holds(None));
+        if let Some(geometry) = &mut self.geometry {
+            // Without the head, every position is read, a prompt's too.
+            geometry.reads_first |= !holds(None);
+            // The lengths that a follower is sent would tell it which texts start alike.
+            geometry.lends = false;
+        }
         self
     }
 

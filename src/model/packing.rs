@@ -1,5 +1,7 @@
 //! A group's sequences laid end to end, `[clients, tokens]`, and padded only to the client with the most tokens.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use tch::{Device, Tensor};
 
@@ -14,8 +16,8 @@ pub struct Sequence {
     pub second_segment: Option<u32>,
     /// The positions whose outputs the loss reads, ascending.
     pub read: Vec<u32>,
-    /// For a causal model: how many tokens come before `tokens`. They are the first of the last sequence that borrows
-    /// none, and are computed once for both.
+    /// For a causal model: how many tokens come before `tokens`. They are the first of the sequence before this one,
+    /// and are computed once for both.
     #[serde(default)]
     pub borrowed: u32,
 }
@@ -28,6 +30,8 @@ pub struct Geometry {
     pub positions: usize,
     /// Whether a token sees only those up to itself.
     pub causal: bool,
+    /// Whether sequences that start alike may have that start computed once.
+    pub(super) lends: bool,
     /// How many tokens, itself included, a causal token sees.
     pub(super) window: Option<usize>,
     pub(super) rotary: Option<Rotary>,
@@ -45,6 +49,12 @@ impl Geometry {
     /// The rows of activations that a sequence takes.
     pub fn rows(&self, sequence: &Sequence) -> usize {
         sequence.tokens.len() + if sequence.borrowed == 0 { self.prompt } else { 0 }
+    }
+
+    /// The keys that the query at this position sees, of a sequence that has `keys`.
+    fn sight(&self, position: usize, keys: usize) -> Range<u32> {
+        let end = if self.causal { position + 1 } else { keys };
+        self.window.map_or(0, |window| end.saturating_sub(window)) as u32..end as u32
     }
 
     /// The position of a text's first token.
@@ -74,6 +84,16 @@ pub struct Packing {
 }
 
 impl Packing {
+    /// As [`Self::new`], but what a sequence starts with like the one before it, such as a template's opening, has its
+    /// rows once. That is right unless each row has a dropout mask of its own.
+    pub fn sharing(clients: &[Vec<&Sequence>], geometry: &Geometry, device: Device) -> Self {
+        if !geometry.lends {
+            return Self::new(clients, geometry, device);
+        }
+        let shortened = Vec::from_iter(clients.iter().map(|sequences| borrowing(sequences)));
+        Self::new(&Vec::from_iter(shortened.iter().map(Vec::from_iter)), geometry, device)
+    }
+
     pub fn new(clients: &[Vec<&Sequence>], geometry: &Geometry, device: Device) -> Self {
         let most = |count: &dyn Fn(&Sequence) -> usize| {
             clients.iter().map(|sequences| sequences.iter().copied().map(count).sum()).max().unwrap_or(0)
@@ -84,16 +104,16 @@ impl Packing {
         let mut read = vec![0; clients.len() * read_width];
         let (mut all_spans, mut read_spans) = (Vec::<Span>::new(), Vec::new());
         for (client, sequences) in clients.iter().enumerate() {
-            let (mut start, mut read_start, mut lender) = (client * width, client * read_width, 0);
+            let (mut start, mut read_start) = (client * width, client * read_width);
             // Filling reads the client's own first token, so that a diverged client cannot spoil another.
             read[read_start..][..read_width].fill(start as i64);
             let key_row = |row: usize| (row + (client + 1) * geometry.prefix) as u32;
             for sequence in sequences {
                 let mut keys: Vec<u32> = match sequence.borrowed as usize {
                     0 => (key_row(client * width) - geometry.prefix as u32..key_row(client * width)).collect(),
-                    borrowed => all_spans[lender].keys[..geometry.first_position() + borrowed].to_vec(),
+                    borrowed => all_spans[all_spans.len() - 1].keys[..geometry.first_position() + borrowed].to_vec(),
                 };
-                lender = if sequence.borrowed == 0 { all_spans.len() } else { lender };
+
                 let (first, length) = (keys.len(), geometry.rows(sequence));
                 let prompt = length - sequence.tokens.len();
                 keys.extend((start..start + length).map(key_row));
@@ -111,20 +131,20 @@ impl Packing {
                     .iter_mut()
                     .zip(own_read.clone())
                     .for_each(|(slot, place)| *slot = (start + place) as i64);
-                let among_keys = |place: usize| (first + place) as u32;
+                let sight = |place: usize| geometry.sight(first + place, keys.len());
                 read_spans.push(Span {
                     first_query: read_start,
-                    positions: own_read.map(among_keys).collect(),
+                    sights: own_read.map(sight).collect(),
                     keys: keys.clone(),
                 });
-                all_spans.push(Span { first_query: start, positions: (0..length).map(among_keys).collect(), keys });
+                all_spans.push(Span { first_query: start, sights: (0..length).map(sight).collect(), keys });
                 start += length;
                 read_start += sequence.read.len();
             }
         }
         let keys = all_spans.iter().map(|span| span.keys.clone()).collect();
         let plans = [(all_spans, width), (read_spans, read_width)]
-            .map(|(spans, width)| Plan::new(spans, [clients.len(), width], geometry, device));
+            .map(|(spans, width)| Plan::new(spans, [clients.len(), width], device));
         Self {
             keys,
             plans: Some(plans),
@@ -167,4 +187,22 @@ impl Packing {
     pub(super) fn angles(&self, queries: Queries) -> Option<&Angles> {
         self.angles.as_ref().map(|angles| &angles[queries as usize])
     }
+}
+
+/// Each sequence without the start that it has in common with the one before it, up to its first position that is read.
+fn borrowing(sequences: &[&Sequence]) -> Vec<Sequence> {
+    let mut before: Vec<u32> = Vec::new();
+    let shorten = |&sequence: &&Sequence| {
+        let Sequence { tokens, read, borrowed, .. } = sequence;
+        let unread = &tokens[..read.first().map_or(0, |&first| first as usize)];
+        let common = unread.iter().zip(&before[*borrowed as usize..]).take_while(|(own, lent)| own == lent).count();
+        before.splice(*borrowed as usize.., tokens.iter().copied());
+        Sequence {
+            tokens: tokens[common..].to_vec(),
+            read: read.iter().map(|place| place - common as u32).collect(),
+            borrowed: borrowed + common as u32,
+            second_segment: None,
+        }
+    };
+    sequences.iter().map(shorten).collect()
 }

@@ -87,7 +87,8 @@ impl Collator {
                     .iter()
                     .map(|picks| picks.iter().flat_map(|pick| pick.example.sequences()).collect())
                     .collect();
-                let packing = Packing::new(&sequences, geometry, device);
+                let pack = if with_dropout { Packing::new } else { Packing::sharing };
+                let packing = pack(&sequences, geometry, device);
                 Batch { input: packing.tokens.shallow_clone(), packing: Some(packing), keys, views: Vec::new() }
             }
             Self::Images { shape: shape @ [channels, height, width], scale, shift, kind, augmentations, loader } => {

@@ -122,7 +122,7 @@ fn dpo_has_the_loss_and_the_gradient_of_trl() {
         {
             assert!((found - case["scores"][metric].as_f64().unwrap()).abs() < 1e-4, "{name}: {metric} is {found}");
         }
-        let gap = gradient_gap(&model.layout, &active.finish_step().1.get(1), &recorded);
+        let gap = gradient_gap(&model.layout, &active.gradients().get(1), &recorded);
         println!("{name}: gradients differ by {gap:.1e}");
         assert!(gap < 1e-4);
     }

@@ -91,7 +91,7 @@ impl Case {
         // The loss is then taken in pieces for tokens, and whole for classes of texts.
         learner.most_scores = 100;
         learner.learn(vec![self.picks(&[2]), self.picks(&[0, 1, 2]), self.picks(&[1, 1, 0, 1])], &active, &[scale; 3]);
-        gradient_gap(&model.layout, &active.finish_step().1.get(1), &self.expected)
+        gradient_gap(&model.layout, &active.gradients().get(1), &self.expected)
     }
 }
 

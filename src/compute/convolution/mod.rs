@@ -15,6 +15,7 @@ use tch::{Device, Kind, Tensor};
 
 use self::direct::Direct;
 use self::winograd::Winograd;
+use super::host::has_own_kernels;
 use super::host::{for_each_chunk, host_bytes, host_bytes_mut, host_slice, host_values};
 use super::lanes::MOST_LANES;
 use super::matmul::product;
@@ -87,7 +88,7 @@ impl Convolver {
             ([3, 4, 2].map(|dimension| size(x, dimension)), [1, 3].map(|dimension| size(weight, dimension)));
         let has_lanes =
             outputs.is_multiple_of(MOST_LANES) && (input[2].is_multiple_of(MOST_LANES) || !x.requires_grad());
-        if (x.device(), x.kind()) != (Device::Cpu, Kind::Float) || !has_lanes || input[2] * outputs > LARGEST_POINT {
+        if !has_own_kernels(x) || !has_lanes || input[2] * outputs > LARGEST_POINT {
             return None;
         }
         let (stride, padding) = (stride as usize, padding as usize);

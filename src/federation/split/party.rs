@@ -68,7 +68,8 @@ impl<'a> Party<'a> {
 
     /// Ends a step's backward passes.
     pub(super) fn squared_norm(&self) -> (Tensor, f64) {
-        let gradients = self.weights.finish_step().1;
+        let gradients = self.weights.gradients();
+        self.weights.begin_step();
         (
             gradients.shallow_clone(),
             if gradients.numel() == 0 { 0.0 } else { squared_norms(gradients).double_value(&[0, 0]) },

@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Tensor};
 
-use crate::compute::{attend_to_cached, upload};
+use crate::compute::{attend_to_cached, has_own_kernels, upload};
 use crate::model::{Geometry, Packing};
 
 /// A sequence has one row of the cache.
@@ -96,7 +96,8 @@ impl Recall<'_> {
         let (Cache { rows, positions, blocks }, like) = (self.cache, new[0]);
         let (shape, options) = ([*rows as i64, *positions as i64, like.size()[2]], (like.kind(), like.device()));
         // What a mask hides must still be finite.
-        let make = |()| if has_kernel(like) { Tensor::empty(shape, options) } else { Tensor::zeros(shape, options) };
+        let make =
+            |()| if has_own_kernels(like) { Tensor::empty(shape, options) } else { Tensor::zeros(shape, options) };
         for (stored, new) in blocks.borrow_mut().entry(block).or_insert_with(|| [(); 2].map(make)).iter().zip(new) {
             let new = match &self.purpose {
                 Purpose::Filling(sources) => new.get(0).index_select(0, sources),
@@ -112,7 +113,7 @@ impl Recall<'_> {
         self.store(block, [key, value]);
         let (blocks, rows) = (self.cache.blocks.borrow(), seen.len() as i64);
         let stored = blocks[&block].each_ref();
-        if has_kernel(query) {
+        if has_own_kernels(query) {
             return attend_to_cached(&query.get(0).contiguous(), stored, seen, head_width as usize).unsqueeze(0);
         }
         let length = seen.iter().map(|own| own.end).max().unwrap_or(0);
@@ -130,8 +131,4 @@ impl Recall<'_> {
         Tensor::scaled_dot_product_attention(&queries, &keys, &values, mask, 0.0, false, None, false)
             .reshape([1, rows, -1])
     }
-}
-
-fn has_kernel(tensor: &Tensor) -> bool {
-    (tensor.device(), tensor.kind()) == (Device::Cpu, Kind::Float)
 }

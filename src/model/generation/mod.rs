@@ -176,18 +176,14 @@ impl Generator<'_> {
     fn read(&self, prompts: &[Prompt], cache: &Cache) -> Tensor {
         let each = (TOKENS_A_PASS / prompts[0].tokens.len()).max(1);
         let read_some = |(prompts, first_row): (&[Prompt], usize)| {
-            // What prompts start with alike, such as a template's opening, is computed once.
-            let mut lender: &[u32] = &[];
-            let sequence = |&Prompt { tokens, .. }| {
-                let borrowed =
-                    tokens[..tokens.len() - 1].iter().zip(lender).take_while(|(own, lent)| own == lent).count();
-                lender = if borrowed == 0 { tokens } else { lender };
-                let (tokens, read) = (tokens[borrowed..].to_vec(), vec![(tokens.len() - borrowed - 1) as u32]);
-                Sequence { tokens, second_segment: None, read, borrowed: borrowed as u32 }
+            let sequence = |&Prompt { tokens, .. }| Sequence {
+                tokens: tokens.to_vec(),
+                read: vec![tokens.len() as u32 - 1],
+                ..Sequence::default()
             };
             let sequences: Vec<Sequence> = prompts.iter().map(sequence).collect();
             self.run(|device| {
-                let packing = Packing::new(&[sequences.iter().collect()], self.geometry(), device);
+                let packing = Packing::sharing(&[sequences.iter().collect()], self.geometry(), device);
                 let recall = cache.filling(&packing, first_row, device);
                 (packing, recall)
             })

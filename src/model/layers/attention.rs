@@ -1,15 +1,11 @@
 //! The one attention that all architectures share.
 
-use tch::{Device, Tensor};
+use tch::Tensor;
 
-use super::buckets::{Bucket, Sight};
 use super::{Linear, Site, Table};
-use crate::compute::{Dropout, multiply, tracked};
+use crate::compute::{Dropout, tracked};
 use crate::model::packing::Queries;
 use crate::model::{Pass, Stage};
-
-/// On a CPU, plain products beat the fused kernel until the weights of all pairs take too much memory.
-const LONGEST_UNFUSED: i64 = 512;
 
 pub enum Projections {
     /// Query, key and value. Keys and values may have fewer heads.
@@ -60,39 +56,7 @@ impl Attention {
         }
         pass.recall.inspect(|recall| recall.store(site.number, [&key, &value]));
 
-        let plan = packing.plan(queries);
-        let (query, [key, value]) =
-            (plan.queries(&query, self.head_width), [key, value].map(|x| plan.keys(&x, self.head_width)));
-        let dropout =
-            self.dropout.as_ref().zip(query_pass.keys.as_ref()).map(|(dropout, keys)| (dropout, plan.queries(keys, 1)));
-        let attend = |(index, bucket): (usize, &Bucket)| {
-            let dropout = dropout.as_ref().map(|(dropout, keys)| (*dropout, &keys[index]));
-            attend([&query[index], &key[index], &value[index]], bucket, dropout)
-        };
-        let mixed: Vec<Tensor> = plan.buckets.iter().enumerate().map(attend).collect();
-        self.output.forward(&plan.pack(&mixed), query_pass)
-    }
-}
-
-/// Each tensor is `[sequences, heads, rows, head_width]`.
-fn attend([query, key, value]: [&Tensor; 3], bucket: &Bucket, dropout: Option<(&Dropout, &Tensor)>) -> Tensor {
-    let (_, heads, _, head_width) = query.size4().expect("queries have four dimensions");
-    // libtorch's fp32 kernel for GPUs does not take grouped queries.
-    let [key, value] = [key, value].map(|x| match heads / x.size()[1] {
-        1 => x.shallow_clone(),
-        sharing => x.unsqueeze(2).expand([-1, -1, sharing, -1, -1], false).flatten(1, 2),
-    });
-    // The fused kernels would draw their dropout masks from libtorch's global generator.
-    if dropout.is_none() && (query.device() != Device::Cpu || bucket.keys > LONGEST_UNFUSED) {
-        let mask = (bucket.shape == Sight::Other).then(|| bucket.mask(query.kind()));
-        let is_causal = bucket.shape == Sight::Triangle;
-        return Tensor::scaled_dot_product_attention(query, &key, &value, mask, 0.0, is_causal, None, false);
-    }
-    let scores = multiply(&(query * (head_width as f64).powf(-0.5)), &key.transpose(2, 3));
-    let weights =
-        if bucket.shape == Sight::Everything { scores } else { scores + bucket.mask(query.kind()) }.softmax(-1, None);
-    match dropout {
-        Some((dropout, row_keys)) => multiply(&dropout.attention(&weights, row_keys), &value),
-        None => multiply(&weights, &value),
+        let dropout = self.dropout.as_ref().zip(query_pass.keys.as_ref());
+        self.output.forward(&packing.plan(queries).attend([&query, &key, &value], self.head_width, dropout), query_pass)
     }
 }

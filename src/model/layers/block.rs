@@ -3,7 +3,7 @@
 use tch::Tensor;
 
 use super::{Activation, Attention, Linear, Norm};
-use crate::compute::{Dropout, Param};
+use crate::compute::{Dropout, Param, gated_silu};
 use crate::model::packing::Queries;
 use crate::model::{Pass, Stage};
 
@@ -74,6 +74,7 @@ impl Stage for FeedForward {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
         let up = self.up.forward(x, pass);
         let hidden = match &self.gate {
+            Some(gate) if matches!(self.activation, Activation::Silu) => gated_silu(&gate.forward(x, pass), &up),
             Some(gate) => self.activation.forward(&gate.forward(x, pass), pass) * up,
             None => self.activation.forward(&up, pass),
         };

@@ -10,16 +10,17 @@ mod image_norm;
 mod linear;
 mod lstm;
 mod norm;
+mod plan;
 mod rotary;
 
 pub use activation::Activation;
 pub use attention::{Attention, Projections};
 pub use block::{Block, FeedForward, NormOrder, Residual, Site};
-pub use buckets::{Plan, Span};
 pub use embedding::{Embedding, Table};
 pub use image::{Convolution, Flatten, MaxPool, MeanPool, doubled, joined};
 pub use image_norm::{ImageNorm, Over};
 pub use linear::{Addition, ChosenOutputs, Linear, LowRank, Orientation};
 pub use lstm::Lstm;
 pub use norm::Norm;
+pub use plan::{Plan, Span};
 pub use rotary::{Angles, RopeSettings, Rotary};

@@ -1,6 +1,6 @@
 use tch::Tensor;
 
-use crate::compute::{Param, tracked};
+use crate::compute::{Param, rms_norm, tracked};
 use crate::model::{Pass, Stage};
 
 /// Layer norm, or RMS norm if there is no bias.
@@ -19,7 +19,7 @@ impl Stage for Norm {
         let fused = |parameter: &Tensor| (copies == 1).then(|| parameter.view([width]));
         let y = match &bias {
             Some(bias) => x.layer_norm([width], fused(&weight), fused(bias), self.epsilon, false),
-            None => x.rms_norm([width], fused(&weight), self.epsilon),
+            None => rms_norm(x, fused(&weight), self.epsilon),
         };
         match bias {
             _ if copies == 1 => y,
