@@ -54,5 +54,7 @@ pub use self::{
     federation::stages::attacks::{Attack, Reach},
     federation::{Algorithm, Cohort, Group, Local, Population, Rows, Step, Trained, Weighting},
     model::{Head, Sequence, Start},
-    task::{Classification, Content, Dataset, Example, LanguageModel, Metrics, Tagging, Tally, Trainer, Verdict},
+    task::{
+        Classification, Content, Dataset, Example, LanguageModel, Metrics, Shared, Tagging, Tally, Trainer, Verdict,
+    },
 };

@@ -43,13 +43,18 @@ class Rounds:
 
 
 class Clients:
-    """An IID partition. Batches for whole epochs are collated once and kept on the device, as pfl's benchmarks do."""
+    """A random partition. Batches for whole epochs are collated once and kept on the device, as pfl's benchmarks do."""
 
     def __init__(self, config: Config, workload: Workload) -> None:
         """Deal the examples."""
         self.settings, self.workload = config["client"], workload
         self.random = np.random.default_rng(config["seed"])
-        self.rows = np.array_split(self.random.permutation(len(workload.examples)), config["partition"]["clients"])
+        partition, order = config["partition"], self.random.permutation(len(workload.examples))
+        self.rows = np.array_split(order, partition["clients"])
+        if partition["kind"] == "quantity":
+            shares = self.random.dirichlet([partition["alpha"]] * len(self.rows))
+            sizes = 1 + self.random.multinomial(len(order) - len(shares), shares)
+            self.rows = np.split(order, sizes.cumsum()[:-1])
         self.epochs = {} if "steps" in self.settings else {c: self.collate(rows) for c, rows in enumerate(self.rows)}
 
     def collate(self, rows: np.ndarray) -> list[list[Tensor]]:
@@ -111,8 +116,12 @@ def run_pfl(config: Config, workload: Workload, *, use_compile: bool) -> Rounds:
     optimizers = {"sgd": torch.optim.SGD, "adamw": functools.partial(torch.optim.AdamW, weight_decay=0.0)}
     local_optimizer = functools.partial(optimizers[settings["optimizer"]], fused=True)
     np.random.seed(config["seed"])  # noqa: NPY002 (pfl draws from this one)
-    sampler = get_user_sampler("random", list(range(len(clients.rows))))
-    users = FederatedDataset(lambda client: Batches((clients.rows[client],), user_id=client), sampler)
+    sizes, is_even = dict(enumerate(map(len, clients.rows))), config["partition"]["kind"] == "iid"
+    # Uneven clients all take part, each once, and pfl balances its processes by their sizes.
+    sampler = get_user_sampler("random" if is_even else "minimize_reuse", list(sizes))
+    users = FederatedDataset(
+        lambda client: Batches((clients.rows[client],), user_id=client), sampler, None if is_even else sizes
+    )
     FederatedAveraging().run(
         algorithm_params=NNAlgorithmParams(config["rounds"], 10**9, config["clients_per_round"], None),
         backend=SimulatedBackend(training_data=users, val_data=None),

@@ -2,8 +2,10 @@
 
 import csv
 import gzip
+import importlib
 import itertools
 import json
+import tarfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +47,8 @@ def build(config: Config) -> Workload:
     """Load the data and the model."""
     if config["model"]["name"] in IMAGE_MODELS:
         return image_classification(config)
+    if config["model"]["name"] == "char_lstm":
+        return next_character(config)
     return TEXT_TASKS[config["task"]](config)
 
 
@@ -112,6 +116,7 @@ IMAGE_MODELS: dict[str, Callable[[int, int], list[nn.Module]]] = {
         nn.Flatten(),
         nn.Linear(64, 10),
     ],
+    "resnet18": lambda *_: [importlib.import_module("torchvision.models").resnet18(num_classes=10)],
 }
 
 
@@ -136,6 +141,8 @@ def image_classification(config: Config) -> Workload:
     """Normalise by the training set."""
     pixels, labels = read_images(config["data"]["train"])
     pixels = pixels.float()
+    if side := config["data"].get("image_size"):
+        pixels = functional.interpolate(pixels, side, mode="bilinear")
     pixels = (pixels - pixels.mean((0, 2, 3), keepdim=True)) / pixels.std((0, 2, 3), keepdim=True)
     model = nn.Sequential(*IMAGE_MODELS[config["model"]["name"]](pixels.shape[1], pixels.shape[2]))
     model.to(memory_format=torch.channels_last)  # The faster layout, on CPU and GPU alike.
@@ -147,8 +154,26 @@ def image_classification(config: Config) -> Workload:
     )
 
 
+def next_character(config: Config) -> Workload:
+    """Cut the text into pieces of one length."""
+    symbols, ids = np.unique(list(config["data"]["train"].read_text()), return_inverse=True)
+    pieces = torch.tensor(ids).unfold(0, config["data"]["max_length"], config["data"]["max_length"])
+    embedding, lstm = nn.Embedding(len(symbols), 8), nn.LSTM(8, 256, 2, batch_first=True)
+    output = nn.Linear(256, len(symbols))
+
+    def loss(ids: Tensor) -> Tensor:
+        return functional.cross_entropy(output(lstm(embedding(ids[:, :-1]))[0]).flatten(0, 1), ids[:, 1:].flatten())
+
+    model = nn.ModuleList([embedding, lstm, output])
+    return Workload(model, list(range(len(pieces))), lambda rows: [pieces[rows]], loss)
+
+
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    """Read JSON, CSV or TSV."""
+    """Read JSON, CSV, TSV, or an archive with class folders for training."""
+    if path.suffix == ".gz":
+        with tarfile.open(path) as archive:
+            files = ((Path(own.name).parts, archive.extractfile(own)) for own in archive if "train" in own.name)
+            return [{"text": file.read().decode("latin-1"), "label": parts[-2]} for parts, file in files if file]
     if path.suffix == ".json":
         return list(json.loads(path.read_text()))
     dialect: Config = {"delimiter": "\t", "quoting": csv.QUOTE_NONE} if path.suffix == ".tsv" else {}

@@ -5,6 +5,7 @@
 mod cores;
 mod ending;
 mod hostfile;
+mod hosts;
 mod launcher;
 mod link;
 mod mapping;

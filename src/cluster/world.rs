@@ -2,9 +2,6 @@
 //! order. With one process, each call does nothing but hand back what it was given.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -161,31 +158,13 @@ impl World {
         starts.iter().map(|&start| Ok(postcard::from_bytes(&all[start as usize..])?)).collect()
     }
 
-    /// Of each host's ranks that `take_part`, the first calls `make`, and all get its file. A rank gets none if it cannot
-    /// see into that process, as from a container of its own.
-    pub fn once_a_host(&self, takes_part: bool, make: impl FnOnce() -> Result<Option<File>>) -> Result<Option<File>> {
-        let host = takes_part.then(launcher::host_name);
-        let first = self.tell_all(host.clone())?.iter().position(|other| takes_part && *other == host);
-        let made = (first == Some(self.rank)).then(make).transpose()?.flatten();
-        let identity = |file: &File| file.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
-        let own =
-            made.as_ref().map(|file| (format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()), identity(file)));
-        let offers = self.tell_all(own)?;
-        let offer = first.and_then(|first| offers[first].as_ref());
-        let opened =
-            offer.and_then(|(path, expected)| File::open(path).ok().filter(|file| identity(file) == *expected));
-        // The maker must keep its file open until all have theirs.
-        self.tell_all(())?;
-        Ok(made.or(opened))
-    }
-
     /// `None` for a process on its own.
     pub fn post(&self) -> Option<Post> {
         // A piece waits for its sender's thread to wake, so these are longer than a collective's.
         (self.size > 1).then(|| Post::open(self.piece::<u8>().saturating_mul(64).min(i32::MAX as usize)))
     }
 
-    fn tell_all<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
+    pub(super) fn tell_all<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
         let all = self.collect(value)?;
         self.share(|| Ok(all))
     }

@@ -15,7 +15,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 pub fn prepare_process(threads: usize) {
     tch::set_num_threads(threads as i32);
     libtorch::forbid_tf32();
-    libtorch::keep_freed_memory();
+    libtorch::allocate_with_mimalloc();
 }
 
 /// Whether the tensor is fp32 on a CPU. All others go to libtorch's operators.

@@ -147,18 +147,30 @@ pub fn parallel_for<F: Fn(usize) + Sync>(count: usize, job: F) {
     check(unsafe { fedmpi_parallel_for(count as i64, ptr::from_ref(&job).cast(), call::<F>) });
 }
 
-/// Gives CPU tensors their memory from mimalloc, which keeps what was freed and uses huge pages. glibc's allocator
-/// returns large blocks to the kernel, and faulting them in again at every step can take a quarter of the time.
-pub fn keep_freed_memory() {
+/// Gives CPU tensors their memory from mimalloc, which uses huge pages.
+pub fn allocate_with_mimalloc() {
     extern "C" fn take(bytes: usize) -> *mut c_void {
         const ALIGNMENT: usize = 64;
         unsafe { libmimalloc_sys::mi_malloc_aligned(bytes, ALIGNMENT) }
     }
     // SAFETY: each tensor remembers how to free its own memory, so those that already exist are unharmed.
-    unsafe {
-        libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, -1);
-        fedmpi_set_allocator(take, libmimalloc_sys::mi_free);
-    }
+    unsafe { fedmpi_set_allocator(take, libmimalloc_sys::mi_free) }
+}
+
+/// Runs `work` with an allocator that returns nothing to the kernel: faulting large blocks in again at every step can
+/// take a quarter of the time. What was freed before, as the data was read, is returned first.
+pub fn keep_freed_memory<T>(work: impl FnOnce() -> T) -> T {
+    use libmimalloc_sys::{mi_collect, mi_option_get, mi_option_purge_delay, mi_option_set};
+    // SAFETY: these touch no memory that is in use.
+    let usual = unsafe {
+        mi_collect(true);
+        let usual = mi_option_get(mi_option_purge_delay);
+        mi_option_set(mi_option_purge_delay, -1);
+        usual
+    };
+    let result = work();
+    unsafe { mi_option_set(mi_option_purge_delay, usual) };
+    result
 }
 
 /// A copy in page-locked memory. tch's own form passes an argument that libtorch warns about.

@@ -42,8 +42,8 @@ pub use host::{
     all_finite, download, has_own_kernels, host_bytes, host_bytes_mut, host_slice, host_values, prepare_process, upload,
 };
 pub use layout::{Layout, Param, Spec};
-pub use libtorch::{add_scaled, backward, leaky_relu, libtorch_version};
-pub use mapped::{map_file, map_tensor, memory_file};
+pub use libtorch::{add_scaled, backward, keep_freed_memory, leaky_relu, libtorch_version};
+pub use mapped::{map_file, map_tensor, map_whole, memory_file};
 pub use matmul::{Write, product, product_into};
 pub use optimizer::{Descent, Optimizer, Rule, squared_norms};
 pub use order::{largest_places, mean_of_sorted, rows_of, squared_distances};

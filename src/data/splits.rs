@@ -170,6 +170,10 @@ impl<T> Splits<T> {
         if split == Split::Train { &self.provenance.origins } else { &self.held_out_origins[split as usize - 1] }
     }
 
+    pub fn all_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.examples.iter_mut().flatten()
+    }
+
     pub fn get(&self, split: Split) -> &[T] {
         &self.examples[split as usize]
     }

@@ -63,7 +63,7 @@ mod tests {
     use crate::task::Content;
 
     fn drawn(settings: serde_json::Value, examples: u32) -> Vec<Vec<u32>> {
-        let examples: Vec<Example> = (0..examples).map(|id| Example::new(Content::Image(vec![]), vec![id])).collect();
+        let examples: Vec<Example> = (0..examples).map(|id| Example::new(Content::Text(vec![]), vec![id])).collect();
         let settings: ClientSettings = serde_json::from_value(settings).unwrap();
         let own = Vec::from_iter(&examples);
         let steps = steps(&settings, &own, Seed(0), [1, 2], 0);

@@ -1,14 +1,14 @@
 //! The log of an algorithm whose rounds are replayed: each round's aggregated scalars, and how far each client has read.
 
+use std::collections::HashMap;
+
 use tch::{Device, Kind, Tensor};
 
-use super::{Cohort, Population, Replay, State, Traffic};
+use super::{Cohort, Population, Replay, Selection, State, Traffic};
 use crate::compute::{Layout, host_slice};
 
 /// Round after round. A round that moved nothing has NaNs.
 const SCALARS: &str = "scalars";
-/// For each client, the first round that it has not replayed.
-const NEXT_ROUNDS: &str = "next_rounds";
 const SEED_BYTES: usize = size_of::<u64>();
 
 pub struct Journal<'a> {
@@ -19,11 +19,20 @@ pub struct Journal<'a> {
     starts: Vec<usize>,
     /// The state's scalars are its first part. Adding to it leaves those as a checkpoint may be reading them.
     room: Tensor,
+    /// For each client that has taken part, the first round that it has not replayed.
+    next_rounds: HashMap<usize, usize>,
 }
 
 impl<'a> Journal<'a> {
     pub fn new(replay: &'a dyn Replay, layout: &'a Layout, population: Population<'a>) -> Self {
-        Self { replay, layout, population, starts: vec![0], room: Tensor::from_slice::<f32>(&[]) }
+        Self {
+            replay,
+            layout,
+            population,
+            starts: vec![0],
+            room: Tensor::from_slice::<f32>(&[]),
+            next_rounds: HashMap::new(),
+        }
     }
 
     pub fn is_empty(state: &State) -> bool {
@@ -49,7 +58,13 @@ impl<'a> Journal<'a> {
     }
 
     /// Logs a round, and gives what its clients would exchange: their scalars, and the seeds and scalars that they missed.
-    pub(super) fn record(&mut self, state: &mut State, cohort: &Cohort, scalars: &[f32]) -> Traffic {
+    pub(super) fn record(
+        &mut self,
+        state: &mut State,
+        selection: Selection,
+        cohort: &Cohort,
+        scalars: &[f32],
+    ) -> Traffic {
         let (round, start) = (cohort.round, self.start(cohort.round) as i64);
         let end = start + scalars.len() as i64;
         if self.room.size()[0] < end {
@@ -59,16 +74,18 @@ impl<'a> Journal<'a> {
         self.room.slice(0, start, end, 1).copy_(&Tensor::from_slice(scalars));
         state.notes.insert(SCALARS.to_owned(), self.room.narrow(0, 0, end));
 
-        let first = || Tensor::ones([self.population.count() as i64], (Kind::Double, Device::Cpu));
-        let (next_rounds, mut down) = (state.notes.get(NEXT_ROUNDS).map_or_else(first, Tensor::copy), 0);
-        let steps = self.replay.shape(round, &self.population)[0];
-        for client in cohort.members.iter().map(|member| member.client).chain(cohort.dropped.iter().copied()) {
-            let mut own = next_rounds.get(client as i64);
-            let next = own.double_value(&[]) as usize;
-            down += (round + 1 - next) * steps * SEED_BYTES + (start as usize - self.start(next)) * size_of::<f32>();
-            drop(own.fill_(round as f64));
+        if self.next_rounds.is_empty() {
+            // A job that carries a run on draws the earlier cohorts again.
+            for earlier in 1..round {
+                self.next_rounds
+                    .extend(selection.draw(&self.population, earlier).into_iter().map(|client| (client, earlier)));
+            }
         }
-        state.notes.insert(NEXT_ROUNDS.to_owned(), next_rounds);
+        let (steps, mut down) = (self.replay.shape(round, &self.population)[0], 0);
+        for client in cohort.members.iter().map(|member| member.client).chain(cohort.dropped.iter().copied()) {
+            let next = self.next_rounds.insert(client, round).unwrap_or(1);
+            down += (round + 1 - next) * steps * SEED_BYTES + (start as usize - self.start(next)) * size_of::<f32>();
+        }
         Traffic { up: cohort.members.len() * size_of_val(scalars), down }
     }
 

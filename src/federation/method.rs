@@ -53,7 +53,7 @@ pub struct MethodSettings<'a> {
 
 pub struct Method {
     pub algorithm: Box<dyn Algorithm>,
-    selection: Selection,
+    pub(super) selection: Selection,
     pub(super) server: ServerSettings,
     defence: Option<Defence>,
     adversary: Option<Adversary>,

@@ -178,7 +178,7 @@ impl<'a> Federation<'a> {
             }
             let (round, length) = (cohort.round, self.method.uplink_length(0, cohort.round, &self.population));
             let scalars = aggregate.map_or_else(|| vec![f32::NAN; length], |aggregate| download(&aggregate));
-            let traffic = journal.record(&mut self.state, cohort, &scalars);
+            let traffic = journal.record(&mut self.state, method.selection, cohort, &scalars);
             self.announce(Order::Replay { round, scalars: scalars.clone() })?;
             self.replay(round, &scalars).map(|()| traffic)?
         } else {

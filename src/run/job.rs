@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
@@ -16,6 +16,7 @@ use super::report;
 use super::{Experiment, Override, Overview, Record, Registries, parties};
 use crate::activity;
 use crate::cluster::{Seat, World};
+use crate::compute::keep_freed_memory;
 use crate::data::Split;
 use crate::federation::{Diverged, Federation, Index, Room, Rounds, State, Store, Worker};
 use crate::task::{Learner, Tally};
@@ -72,9 +73,9 @@ impl Job<'_> {
         guard: &Guard,
         observer: &mut dyn Observer,
     ) -> Result<Option<anyhow::Error>> {
-        let (mut identity, mut split) = (None, None);
-        let task = world.share(|| {
-            let plan = Plan::new(self.file, self.overrides, self.registries)?;
+        let (mut identity, mut split, mut values) = (None, None, None);
+        let mut task = world.share(|| {
+            let mut plan = Plan::new(self.file, self.overrides, self.registries)?;
             let identity = identity.insert(Identity::of(&plan.experiment, &plan.source)?);
             let finished =
                 Earlier::find(&self.output, identity)?.filter(|earlier| earlier.finishes(identity, &self.output));
@@ -89,14 +90,25 @@ impl Job<'_> {
             let store = checkpoints_in(&std::path::absolute(&self.output)?).client_store();
             Ok(match parties::brief(&plan, &plan.parts(self.registries)?, &store, Some(world.size()))? {
                 Some(brief) => Task::Follow(serde_json::to_string(&split.insert((plan, brief)).1)?),
-                None => Task::Train(Box::new(plan), store),
+                None => {
+                    if world.size() > 1 {
+                        values = plan.dataset.move_to_file().context("cannot make room for the data")?;
+                    }
+                    Task::Train(Box::new(plan), store)
+                }
             })
         })?;
+        if let (Some(file), Task::Train(plan, _)) = (world.spread_file(values)?, &mut task) {
+            plan.dataset.find_in(&file).context("cannot map the data")?;
+        }
         let seats = world.collect(seat.clone())?;
         let root = identity.map(|identity| Root { output: &self.output, identity, guard, observer, seats });
         activity::restart_clock();
-        let divergence = match (task, root, split) {
-            (Task::Nothing, ..) => return Ok(None),
+        if matches!(task, Task::Nothing) {
+            return Ok(None);
+        }
+        let divergence = keep_freed_memory(|| match (task, root, split) {
+            (Task::Nothing, ..) => Ok(None),
             (Task::Train(plan, store), root, _) => self.federate(&plan, store, world, seat, root),
             (Task::Follow(_), Some(root), Some((plan, brief))) => {
                 let parts = plan.parts(self.registries)?;
@@ -106,7 +118,7 @@ impl Job<'_> {
                 })
             }
             (Task::Follow(brief), ..) => parties::follow(&serde_json::from_str(&brief)?, world, seat).map(|()| None),
-        }?;
+        })?;
         let times = world.collect(activity::spent())?;
         if world.is_root() {
             guard.with(|folder| folder.conclude(&times, divergence.as_ref()))?;

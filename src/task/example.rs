@@ -1,11 +1,15 @@
 //! Data as a model reads it.
 
 use std::collections::HashSet;
+use std::fs::File;
+use std::io;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::shared::{Movable, Shared};
+use crate::compute::{map_whole, memory_file};
 use crate::data::{Augmentation, Classes, Split, Splits, Values};
 use crate::data::{Picture, Scene};
 use crate::model::{ImageFormat, Sequence};
@@ -24,6 +28,36 @@ pub struct Dataset {
 }
 
 impl Dataset {
+    /// Takes all pixels and numbers out, into a file in memory. `None` if there are none.
+    pub fn move_to_file(&mut self) -> io::Result<Option<File>> {
+        let length: usize = self.movable().map(|values| values.room()).sum();
+        if length == 0 {
+            return Ok(None);
+        }
+        let ((file, mut bytes), mut end) = (memory_file(length)?, 0);
+        for values in self.movable() {
+            let start = end;
+            end += values.room();
+            values.move_to(&mut bytes, start);
+        }
+        Ok(Some(file))
+    }
+
+    /// Reads them from that file, or from a copy of it, from now on.
+    pub fn find_in(&mut self, file: &File) -> io::Result<()> {
+        let bytes = Arc::new(map_whole(file)?);
+        self.movable().for_each(|values| values.find_in(&bytes));
+        Ok(())
+    }
+
+    fn movable(&mut self) -> impl Iterator<Item = &mut dyn Movable> {
+        self.examples.all_mut().filter_map(|example| match &mut example.content {
+            Content::Image(pixels) => Some(pixels as &mut dyn Movable),
+            Content::Numbers(numbers) => Some(numbers),
+            _ => None,
+        })
+    }
+
     /// How many of a split's examples the model reads just as it reads a training example.
     pub fn overlap(&self, split: Split) -> usize {
         let digests = |split| self.examples.get(split).iter().map(Example::digest);
@@ -89,8 +123,8 @@ pub struct Question {
 pub enum Content {
     /// One sequence, or several that see of each other only what they borrow.
     Text(Vec<Sequence>),
-    Image(#[serde(with = "serde_bytes")] Vec<u8>),
-    Numbers(Vec<f32>),
+    Image(Shared<u8>),
+    Numbers(Shared<f32>),
     /// An image that is decoded each time that it is needed.
     Picture(Arc<Picture>),
     /// The same, with a box for each target.
@@ -100,8 +134,8 @@ pub enum Content {
 impl From<Values> for Content {
     fn from(values: Values) -> Self {
         match values {
-            Values::Bytes(bytes) => Self::Image(bytes),
-            Values::Numbers(numbers) => Self::Numbers(numbers),
+            Values::Bytes(bytes) => Self::Image(bytes.into()),
+            Values::Numbers(numbers) => Self::Numbers(numbers.into()),
             Values::Picture(picture) => Self::Picture(picture.into()),
         }
     }

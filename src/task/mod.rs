@@ -10,6 +10,7 @@ mod metrics;
 mod moments;
 mod reference;
 mod scoring;
+mod shared;
 mod text;
 
 use anyhow::Result;
@@ -24,6 +25,7 @@ pub use self::kinds::{Classification, LanguageModel, Tagging, registry};
 pub use self::learner::{Learner, Outcome, Verdict};
 pub use self::metrics::{Metrics, Tally};
 pub use self::reference::Reference;
+pub use self::shared::Shared;
 pub use self::text::{prompts_of, table_of_prompts};
 use crate::compute::Seed;
 use crate::data::{Bounds, Object};

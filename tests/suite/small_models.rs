@@ -20,7 +20,7 @@ fn check(name: &str, plain: fn(&Tensor, &[Tensor]) -> Tensor) {
     let scores = model.head.forward(&model.body.forward(&images, &pass), &pass);
     let score_gradient = scores.randn_like();
     backward(&scores, &score_gradient);
-    let (values, gradients) = active.finish_step();
+    let (values, gradients) = (active.values(), active.gradients());
     // A pass with no way back has kernels of its own.
     let last = Plain::new(&model.layout, &frozen, &values.get(2));
     let pass = Pass { weights: &last, ..pass };
