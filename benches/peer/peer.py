@@ -7,6 +7,7 @@ for one process, or with torchrun for several.
 import argparse
 import functools
 import json
+import multiprocessing
 import os
 import sys
 import time
@@ -200,6 +201,8 @@ def main() -> None:
         # A process that ends in the usual way sometimes aborts, after its work is done.
         torch.distributed.barrier()
         sys.stdout.flush()
+        for child in multiprocessing.active_children():
+            child.terminate()
         os._exit(0)
 
 

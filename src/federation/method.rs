@@ -257,10 +257,8 @@ impl Method {
     /// On rank 0: who takes part in a round, and how.
     pub fn enlist(&self, population: &Population, round: usize) -> Cohort {
         let drops = |client: &usize| {
-            population
-                .seed
-                .stream(Purpose::Absence, [round, *client])
-                .random_bool(population.settings.drop_probability.0)
+            let chance = population.settings.drop_probability.0;
+            chance > 0.0 && population.seed.stream(Purpose::Absence, [round, *client]).random_bool(chance)
         };
         let (mut dropped, mut clients): (Vec<usize>, Vec<usize>) = match self.algorithm.roster() {
             Roster::Cohort => self.selection.draw(population, round).into_iter().partition(drops),

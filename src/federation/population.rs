@@ -23,6 +23,9 @@ pub struct Clients {
     pub per_round: usize,
     #[serde(skip)]
     pub(super) by_size: OnceLock<WeightedIndex<usize>>,
+    /// Each client's, in all its examples.
+    #[serde(skip)]
+    pub(super) rows: OnceLock<Vec<usize>>,
 }
 
 impl Clients {
@@ -58,7 +61,7 @@ impl Clients {
             train,
             validation,
             per_round: if roster == Roster::Cohort { per_round } else { 1 },
-            by_size: OnceLock::new(),
+            ..Self::default()
         })
     }
 
@@ -120,7 +123,8 @@ impl<'a> Population<'a> {
 
     /// The rows that the client is expected to pass through the model in a round.
     pub(super) fn cost(&self, client: usize) -> usize {
-        let (examples, rows) = (self.size(client), self.examples_of(client).map(Example::rows).sum::<usize>());
+        let of_all = || (0..self.count()).map(|own| self.examples_of(own).map(Example::rows).sum()).collect();
+        let (examples, rows) = (self.size(client), self.clients.rows.get_or_init(of_all)[client]);
         rows.saturating_mul(self.settings.examples_a_round(examples)) / examples
     }
 }

@@ -127,3 +127,31 @@ fn dpo_has_the_loss_and_the_gradient_of_trl() {
         assert!(gap < 1e-4);
     }
 }
+
+#[test]
+fn a_batch_computes_what_its_texts_start_with_once_for_the_gradient_of_each_alone() {
+    let rows =
+        ["play some jazz", "play some rock", "stop", "play"].map(|text| json!({"asked": text, "response": "done"}));
+    for (name, adapter) in [("llama-next", None), ("mistral-next", Some("prefix")), ("gpt2-next", Some("prompt"))] {
+        let adapter = adapter.map(|kind| serde_json::from_value(json!({kind: {}})).unwrap());
+        let mut settings = ModelSettings { dropout: Some(Fraction(0.0)), adapter, ..settings_of(name) };
+        let (trainer, dataset) =
+            prepare("lm".into(), &mut settings, &json!(rows), json!({"prompt": "do as i say: {asked}"}));
+        let source = settings.resolve().unwrap();
+        let model = Model::new(&settings, &source, Head::NextToken, None, Seed(0)).unwrap();
+        let learner = Learner::new(&*trainer, &model, &dataset, &[Device::Cpu]);
+        let (frozen, values) = (model.frozen_weights(&learner.spread, None).unwrap(), model.starting_values().unwrap());
+        let picks =
+            Vec::from_iter(dataset.examples.get(Split::Train).iter().map(|example| Pick::new(example, None, 0)));
+        let [shared, apart] = [false, true]
+            .map(|drops| learner.collator.batch(std::slice::from_ref(&picks), drops, Device::Cpu).input.numel());
+        assert!(shared + 3 * 4 <= apart, "{name}: {shared} rows of {apart}");
+        let [together, alone] = [picks.len(), 1].map(|size| {
+            let active = Replicas::new(&model.layout, &frozen, &values, 1, None).first(1);
+            picks.chunks(size).for_each(|batch| drop(learner.learn(vec![batch.to_vec()], &active, &[1.0])));
+            active.gradients().copy()
+        });
+        let (gap, largest) = ((&together - &alone).abs().max(), alone.abs().max().double_value(&[]));
+        assert!(gap.double_value(&[]) < 1e-5 * largest, "{name}: {gap} of {largest}");
+    }
+}

@@ -20,7 +20,10 @@ fn check(name: &str, plain: fn(&Tensor, &[Tensor]) -> Tensor) {
     let scores = model.head.forward(&model.body.forward(&images, &pass), &pass);
     let score_gradient = scores.randn_like();
     backward(&scores, &score_gradient);
-    let (values, gradients) = (active.values(), active.gradients());
+    let values = &active.values().copy();
+    active.descend(0.5);
+    let gradients = active.gradients();
+    assert!(active.values().allclose(&(values - gradients * 0.5), 1e-5, 1e-6, false));
     // A pass with no way back has kernels of its own.
     let last = Plain::new(&model.layout, &frozen, &values.get(2));
     let pass = Pass { weights: &last, ..pass };
