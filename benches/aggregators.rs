@@ -1,4 +1,4 @@
-//! Times the robust rules on 100 updates of the built-in `cnn`'s size. `scripts/time_aggregators.py` puts Flower beside it.
+//! Times the robust rules on 100 updates of the built-in `cnn`'s size. `benches/aggregators.py` puts Flower beside it.
 
 use std::time::Instant;
 

@@ -20,7 +20,7 @@ class Bench:
     """Each public method prints rows of the table."""
 
     def __init__(self, binary: Path, data: Path, scratch: Path) -> None:
-        """Runs go into `scratch`."""
+        """Put the runs into `scratch`."""
         self.binary, self.data, self.scratch = binary, data, scratch
 
     def check(self) -> None:
