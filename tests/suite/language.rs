@@ -132,7 +132,7 @@ fn dpo_has_the_loss_and_the_gradient_of_trl() {
 fn a_batch_computes_what_its_texts_start_with_once_for_the_gradient_of_each_alone() {
     let rows =
         ["play some jazz", "play some rock", "stop", "play"].map(|text| json!({"asked": text, "response": "done"}));
-    for (name, adapter) in [("llama-next", None), ("mistral-next", Some("prefix")), ("gpt2-next", Some("prompt"))] {
+    for (name, adapter) in [("mistral-next", None), ("llama-next", Some("prefix")), ("gpt2-next", Some("prompt"))] {
         let adapter = adapter.map(|kind| serde_json::from_value(json!({kind: {}})).unwrap());
         let mut settings = ModelSettings { dropout: Some(Fraction(0.0)), adapter, ..settings_of(name) };
         let (trainer, dataset) =
