@@ -32,7 +32,7 @@ pub fn call<T>(call: impl FnOnce(&SimpleCommunicator) -> T) -> T {
     call(&SimpleCommunicator::world())
 }
 
-fn call_in_team<T>(call: impl FnOnce(&SimpleCommunicator) -> T) -> T {
+pub fn call_in_team<T>(call: impl FnOnce(&SimpleCommunicator) -> T) -> T {
     call(turn().as_ref().map_or(&SimpleCommunicator::world(), |Team(team)| team))
 }
 

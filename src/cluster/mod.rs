@@ -12,6 +12,7 @@ mod mapping;
 mod placement;
 mod post;
 mod signals;
+mod tree;
 mod watch;
 mod world;
 

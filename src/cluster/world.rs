@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 
 use super::link::{self, complete};
 use super::post::Post;
+use super::tree::Branch;
 use super::watch::Watch;
 use super::{cores, ending, launcher, signals};
 
@@ -31,6 +32,9 @@ pub struct World {
     rank: usize,
     size: usize,
     piece_bytes: usize,
+    /// Each rank's.
+    hosts: Vec<String>,
+    branch: Branch,
 }
 
 impl World {
@@ -40,8 +44,7 @@ impl World {
         let piece_bytes =
             std::env::var("FEDMPI_PIECE_BYTES").ok().and_then(|bytes| bytes.parse().ok()).unwrap_or(PIECE_BYTES);
         // After an error, MPI must not be finalised: that would wait for the other ranks.
-        let mut world =
-            std::mem::ManuallyDrop::new(Self { watch: None, universe: None, rank: 0, size: 1, piece_bytes });
+        let mut world = std::mem::ManuallyDrop::new(Self::of(0, vec![launcher::host_name()], piece_bytes));
         if launcher::is_launched() {
             world.start_mpi(silence_limit)?;
         }
@@ -54,7 +57,19 @@ impl World {
             leave_the_word_to_rank_zero(rank);
             bail!("this command is one process, and the launcher started {size}; run it without the launcher");
         }
-        Ok(Self { watch: None, universe: None, rank: 0, size: 1, piece_bytes: PIECE_BYTES })
+        Ok(Self::of(0, vec![launcher::host_name()], PIECE_BYTES))
+    }
+
+    fn of(rank: usize, hosts: Vec<String>, piece_bytes: usize) -> Self {
+        Self {
+            watch: None,
+            universe: None,
+            rank,
+            size: hosts.len(),
+            piece_bytes,
+            branch: Branch::of(rank, &hosts),
+            hosts,
+        }
     }
 
     fn start_mpi(&mut self, silence_limit: Duration) -> Result<()> {
@@ -71,10 +86,12 @@ impl World {
         link::RANK.get_or_init(|| self.rank);
         ensure!(threading >= Threading::Serialized, "this MPI was built without support for threads; load another");
 
-        let workers_hosts = self.collect(launcher::host_name())?.into_iter().enumerate().skip(1);
-        let roots_host = self.share(|| Ok(launcher::host_name()))?;
-        let watched: BTreeMap<usize, String> =
-            workers_hosts.chain((self.rank == 1).then_some((0, roots_host))).collect();
+        self.hosts = self.tell_all(launcher::host_name())?;
+        self.branch = Branch::of(self.rank, &self.hosts);
+        // Rank 0 watches the others, and rank 1 watches it.
+        let is_watched =
+            |&(rank, _): &(usize, String)| if self.is_root() { rank > 0 } else { (self.rank, rank) == (1, 0) };
+        let watched: BTreeMap<usize, String> = self.hosts.iter().cloned().enumerate().filter(is_watched).collect();
         self.watch = Some(Watch::start(self.rank, watched, silence_limit));
         Ok(())
     }
@@ -101,10 +118,7 @@ impl World {
             ending::expect_several_folders();
         }
         if number < self.size / size {
-            work(
-                &Self { watch: None, universe: None, rank: self.rank % size, size, piece_bytes: self.piece_bytes },
-                number,
-            )?;
+            work(&Self::of(self.rank % size, self.hosts[number * size..][..size].to_vec(), self.piece_bytes), number)?;
         }
         link::disband();
         self.collect(()).map(drop)
@@ -119,9 +133,9 @@ impl World {
         let mut bytes = value.as_ref().map_or(Ok(Vec::new()), postcard::to_stdvec)?;
         link::meet();
         let mut length = [bytes.len() as u64];
-        self.broadcast(&mut length);
+        self.announce(&mut length);
         bytes.resize(length[0] as usize, 0);
-        self.broadcast(&mut bytes);
+        self.announce(&mut bytes);
         value.map_or_else(|| Ok(postcard::from_bytes(&bytes)?), Ok)
     }
 
@@ -171,6 +185,15 @@ impl World {
 
     /// Overwrites every rank's `values` with rank 0's. It does not sleep, so it belongs right after [`Self::share`].
     pub fn broadcast<T: Equivalence>(&self, values: &mut [T]) {
+        let Branch { parent, children } = &self.branch;
+        for piece in values.chunks_mut(self.piece::<T>()) {
+            parent.inspect(|&parent| receive(parent, piece));
+            send(children, piece);
+        }
+    }
+
+    /// As [`Self::broadcast`] through MPI's own, which needs no hosts' names and suits short messages.
+    fn announce<T: Equivalence>(&self, values: &mut [T]) {
         for piece in values.chunks_mut(self.piece::<T>()).filter(|_| self.size > 1) {
             scope(|scope| complete(|world| world.process_at_rank(0).immediate_broadcast_into(scope, piece)));
         }
@@ -195,22 +218,30 @@ impl World {
     /// Overwrites rank 0's `values` with those of rank `sender`. Only those two call it, right after [`Self::collect`].
     pub fn hand_over(&self, sender: usize, values: &mut [f32]) {
         for piece in values.chunks_mut(self.piece::<f32>()) {
-            match self.is_root() {
-                true => scope(|scope| {
-                    complete(|world| {
-                        world.process_at_rank(sender as i32).immediate_receive_into_with_tag(scope, piece, TAG)
-                    })
-                }),
-                false => scope(|scope| {
-                    complete(|world| world.process_at_rank(0).immediate_send_with_tag(scope, &*piece, TAG))
-                }),
-            }
+            if self.is_root() { receive(sender, piece) } else { send(&[0], piece) }
         }
     }
 
     fn piece<T>(&self) -> usize {
         (self.piece_bytes / size_of::<T>()).clamp(1, i32::MAX as usize)
     }
+}
+
+fn receive<T: Equivalence>(sender: usize, piece: &mut [T]) {
+    scope(|scope| {
+        complete(|world| world.process_at_rank(sender as i32).immediate_receive_into_with_tag(scope, piece, TAG))
+    });
+}
+
+/// To all of them at the same time.
+fn send<T: Equivalence>(receivers: &[usize], piece: &[T]) {
+    let Some((&first, others)) = receivers.split_first() else { return };
+    scope(|scope| {
+        let request =
+            link::call_in_team(|world| world.process_at_rank(first as i32).immediate_send_with_tag(scope, piece, TAG));
+        send(others, piece);
+        complete(|_| request);
+    });
 }
 
 /// Each of such worlds would run the whole experiment, into the same folder.
