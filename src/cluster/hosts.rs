@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use anyhow::{Context, Result};
 
-use super::{World, launcher};
+use super::World;
 use crate::compute::memory_file;
 
 const PIECE: usize = 16 << 20;
@@ -15,8 +15,8 @@ impl World {
     /// Of each host's ranks that `take_part`, the first calls `make`, and all get its file. A rank gets none if it cannot
     /// see into that process, as from a container of its own.
     pub fn once_a_host(&self, takes_part: bool, make: impl FnOnce() -> Result<Option<File>>) -> Result<Option<File>> {
-        let host = takes_part.then(launcher::host_name);
-        let first = self.tell_all(host.clone())?.iter().position(|other| takes_part && *other == host);
+        let (taking_part, host) = (self.tell_all(takes_part)?, &self.hosts[self.rank()]);
+        let first = (0..self.size()).find(|&rank| takes_part && taking_part[rank] && self.hosts[rank] == *host);
         let made = (first == Some(self.rank())).then(make).transpose()?.flatten();
         let identity = |file: &File| file.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
         let own =

@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 
 /// One rank's neighbours.
-#[derive(Default)]
 pub struct Branch {
     pub parent: Option<usize>,
     /// Three at most, of which two at most are on other hosts.

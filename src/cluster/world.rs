@@ -30,10 +30,9 @@ pub struct World {
     watch: Option<Watch>,
     universe: Option<Universe>,
     rank: usize,
-    size: usize,
     piece_bytes: usize,
     /// Each rank's.
-    hosts: Vec<String>,
+    pub(super) hosts: Vec<String>,
     branch: Branch,
 }
 
@@ -61,15 +60,7 @@ impl World {
     }
 
     fn of(rank: usize, hosts: Vec<String>, piece_bytes: usize) -> Self {
-        Self {
-            watch: None,
-            universe: None,
-            rank,
-            size: hosts.len(),
-            piece_bytes,
-            branch: Branch::of(rank, &hosts),
-            hosts,
-        }
+        Self { watch: None, universe: None, rank, piece_bytes, branch: Branch::of(rank, &hosts), hosts }
     }
 
     fn start_mpi(&mut self, silence_limit: Duration) -> Result<()> {
@@ -78,9 +69,10 @@ impl World {
         }
         let (universe, threading) =
             mpi::initialize_with_threading(Threading::Serialized).context("MPI was already started")?;
-        (self.rank, self.size) = (universe.world().rank() as usize, universe.world().size() as usize);
+        self.rank = universe.world().rank() as usize;
+        self.hosts = vec![String::new(); universe.world().size() as usize];
         self.universe = Some(universe);
-        if self.size == 1 {
+        if self.size() == 1 {
             return refuse_separate_worlds();
         }
         link::RANK.get_or_init(|| self.rank);
@@ -101,7 +93,7 @@ impl World {
     }
 
     pub fn size(&self) -> usize {
-        self.size
+        self.hosts.len()
     }
 
     pub fn is_root(&self) -> bool {
@@ -111,13 +103,13 @@ impl World {
     /// Divides the ranks into teams of `size` in a row, and has each do `work` as a world of its own, with the team's
     /// number. Ranks that are left over do nothing.
     pub fn in_teams(&self, size: usize, work: impl FnOnce(&Self, usize) -> Result<()>) -> Result<()> {
-        let (number, is_divided) = (self.rank / size, size < self.size);
+        let (number, is_divided) = (self.rank / size, size < self.size());
         if is_divided {
             link::meet();
             link::form_team(number);
             ending::expect_several_folders();
         }
-        if number < self.size / size {
+        if number < self.size() / size {
             work(&Self::of(self.rank % size, self.hosts[number * size..][..size].to_vec(), self.piece_bytes), number)?;
         }
         link::disband();
@@ -127,7 +119,7 @@ impl World {
     /// Gives every rank the value that `make` gives on rank 0.
     pub fn share<T: Serialize + DeserializeOwned>(&self, make: impl FnOnce() -> Result<T>) -> Result<T> {
         let value = self.is_root().then(make).transpose()?;
-        if self.size == 1 {
+        if self.size() == 1 {
             return value.context("the only rank is rank 0");
         }
         let mut bytes = value.as_ref().map_or(Ok(Vec::new()), postcard::to_stdvec)?;
@@ -141,7 +133,7 @@ impl World {
 
     /// Gives rank 0 every rank's value, in order of rank, and the others nothing.
     pub fn collect<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
-        if self.size == 1 {
+        if self.size() == 1 {
             return Ok(vec![value]);
         }
         let mut bytes = postcard::to_stdvec(&value)?;
@@ -154,7 +146,7 @@ impl World {
             scope(|scope| complete(|world| world.process_at_rank(0).immediate_gather_varcount_into(scope, bytes)));
             return Ok(Vec::new());
         }
-        let mut lengths = vec![0; self.size];
+        let mut lengths = vec![0; self.size()];
         scope(|scope| {
             complete(|world| world.process_at_rank(0).immediate_gather_into_root(scope, length, &mut lengths[..]))
         });
@@ -175,7 +167,7 @@ impl World {
     /// `None` for a process on its own.
     pub fn post(&self) -> Option<Post> {
         // A piece waits for its sender's thread to wake, so these are longer than a collective's.
-        (self.size > 1).then(|| Post::open(self.piece::<u8>().saturating_mul(64).min(i32::MAX as usize)))
+        (self.size() > 1).then(|| Post::open(self.piece::<u8>().saturating_mul(64).min(i32::MAX as usize)))
     }
 
     pub(super) fn tell_all<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
@@ -194,7 +186,7 @@ impl World {
 
     /// As [`Self::broadcast`] through MPI's own, which needs no hosts' names and suits short messages.
     fn announce<T: Equivalence>(&self, values: &mut [T]) {
-        for piece in values.chunks_mut(self.piece::<T>()).filter(|_| self.size > 1) {
+        for piece in values.chunks_mut(self.piece::<T>()).filter(|_| self.size() > 1) {
             scope(|scope| complete(|world| world.process_at_rank(0).immediate_broadcast_into(scope, piece)));
         }
     }
@@ -202,7 +194,7 @@ impl World {
     /// Overwrites rank 0's `values` with the sum of all the others'. It belongs right after [`Self::collect`].
     pub fn sum_others(&self, values: &mut [f32]) {
         let zeros = vec![0_f32; if self.is_root() { self.piece::<f32>() } else { 0 }];
-        for piece in values.chunks_mut(self.piece::<f32>()).filter(|_| self.size > 1) {
+        for piece in values.chunks_mut(self.piece::<f32>()).filter(|_| self.size() > 1) {
             let sum = SystemOperation::sum();
             if self.is_root() {
                 let zeros = &zeros[..piece.len()];

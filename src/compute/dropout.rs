@@ -48,7 +48,11 @@ impl Dropout {
     pub(super) fn of_attention(&self, row_keys: &Tensor, columns: usize) -> Mask {
         let keys = |tensor: &Tensor| bytemuck::cast_slice(host_bytes(&tensor.contiguous())).to_vec();
         let (rows, columns) = (keys(row_keys), keys(&self.column_keys(columns as i64, Device::Cpu)));
-        Mask { rows, columns, threshold: self.threshold(), scale: (1.0 / (1.0 - self.rate)) as f32 }
+        Mask { rows, columns, threshold: self.threshold(), scale: self.scale() as f32 }
+    }
+
+    fn scale(&self) -> f64 {
+        1.0 / (1.0 - self.rate)
     }
 
     fn threshold(&self) -> i32 {
@@ -56,8 +60,7 @@ impl Dropout {
     }
 
     fn masked(&self, x: &Tensor, row_keys: &Tensor, column_keys: &Tensor) -> Tensor {
-        let mask =
-            (row_keys * column_keys).ge_(i64::from(self.threshold())).to_kind(Kind::Float) * (1.0 / (1.0 - self.rate));
+        let mask = (row_keys * column_keys).ge_(i64::from(self.threshold())).to_kind(Kind::Float) * self.scale();
         let apply = move |x: &Tensor| (x * &mask).to_kind(x.kind());
         differentiable(x, false, |x| (apply(&x), move |gradient: &Tensor| Some(apply(gradient))))
     }

@@ -1,6 +1,6 @@
 //! Hand-written backward functions, and the place where they leave a parameter's gradient.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use tch::{Device, Kind, Tensor};
@@ -56,7 +56,7 @@ pub fn multiply(left: &Tensor, right: &Tensor) -> Tensor {
 /// never cleared.
 pub struct Gradient {
     target: Tensor,
-    so_far: Rc<Cell<SoFar>>,
+    so_far: Rc<RefCell<SoFar>>,
 }
 
 #[derive(Default)]
@@ -82,7 +82,7 @@ impl Gradient {
     pub fn add_product(&self, left: &Tensor, right: &Tensor) {
         let is_thin = has_own_kernels(left) && THINNESS * (left.numel() + right.numel()) <= self.target.numel();
         match self.next_write() {
-            Write::Replace if is_thin => self.so_far.set(SoFar::Factors([left, right].map(Tensor::detach))),
+            Write::Replace if is_thin => *self.so_far.borrow_mut() = SoFar::Factors([left, right].map(Tensor::detach)),
             write => product_into(&self.target, write, left, right),
         }
     }
@@ -103,14 +103,10 @@ impl Gradient {
 
     /// Of the step's sum, if that is one product which is not computed yet.
     pub(super) fn factors(&self) -> Option<[Tensor; 2]> {
-        let so_far = self.so_far.take();
-        let factors = if let SoFar::Factors(factors) = &so_far {
-            Some(factors.each_ref().map(Tensor::shallow_clone))
-        } else {
-            None
-        };
-        self.so_far.set(so_far);
-        factors
+        match &*self.so_far.borrow() {
+            SoFar::Factors(factors) => Some(factors.each_ref().map(Tensor::shallow_clone)),
+            _ => None,
+        }
     }
 
     /// For each client.

@@ -59,8 +59,7 @@ impl Layout {
 
     /// The layout of the statistics' own flat buffer, in which they count as trainable.
     pub fn statistics(&self) -> Self {
-        let specs = self.iter().map(|(param, spec)| Spec { trainable: self.is_statistic(param), ..spec.clone() });
-        Self { specs: specs.collect(), ..Self::default() }
+        self.of_these(|param| self.is_statistic(param))
     }
 
     /// The trainable table that was marked, if any.
@@ -78,14 +77,12 @@ impl Layout {
 
     /// The same parameters, of which only those that `is_kept` names still train.
     pub fn only(&self, is_kept: impl Fn(Param) -> bool) -> Self {
-        let specs =
-            self.iter().map(|(param, spec)| Spec { trainable: spec.trainable && is_kept(param), ..spec.clone() });
-        Self { specs: specs.collect(), ..Self::default() }
+        self.of_these(|param| self.spec(param).trainable && is_kept(param))
     }
 
-    /// The layout of a flat buffer of just these, each of which trains or is a statistic.
-    pub fn of_these(&self, params: &[Param]) -> Self {
-        let specs = self.iter().map(|(param, spec)| Spec { trainable: params.contains(&param), ..spec.clone() });
+    /// The layout of a flat buffer of just the parameters that `is_held` names, each of which trains or is a statistic.
+    pub fn of_these(&self, is_held: impl Fn(Param) -> bool) -> Self {
+        let specs = self.iter().map(|(param, spec)| Spec { trainable: is_held(param), ..spec.clone() });
         Self { specs: specs.collect(), ..Self::default() }
     }
 

@@ -62,9 +62,8 @@ pub struct Method {
     /// Present once the method is fitted.
     pub privacy: Option<Privacy>,
     pub(super) private: Option<Private>,
-    /// The statistics that travel, and the trainable values that do not.
+    /// Of the statistics that travel.
     statistic_bytes: usize,
-    private_values: usize,
 }
 
 /// An error that is a result: the settings are sound, and the numbers are no longer finite.
@@ -129,7 +128,6 @@ impl Method {
             privacy: None,
             private: None,
             statistic_bytes: 0,
-            private_values: 0,
         };
         method.check_pairs(&choice.kind).map(|()| method)
     }
@@ -192,13 +190,12 @@ impl Method {
             "the epsilon of `privacy` would be false with a model that has buffers, such as batch norm's statistics, which get no noise; use group norm"
         );
         self.private = Private::new(layout, &self.algorithm.private(layout).context("`algorithm`")?);
-        if let Some(Private { layout, statistics, .. }) = &self.private {
+        if let Some(Private { statistics, .. }) = &self.private {
             ensure!(
                 self.privacy_settings.is_none(),
                 "the epsilon of `privacy` would be false: the run's model has the mean of what clients keep, with no noise"
             );
             self.statistic_bytes -= statistics * size_of::<f32>();
-            self.private_values = layout.trainable_values() as usize - statistics;
         }
         self.algorithm.check(population).context("`algorithm`")?;
         let attackers = self.adversary.as_ref().map_or(Ok(1), |adversary| adversary.expected(population))?;
@@ -368,7 +365,7 @@ impl Method {
         if self.algorithm.roster() != Roster::Cohort {
             return Traffic::default();
         }
-        let values = values - self.private_values;
+        let values = values - self.private.as_ref().map_or(0, Private::trainable_values);
         let (whole, shared) = (values * size_of::<f32>(), self.algorithm.shared().len());
         // What attackers forge together is not compressed.
         let uncompressed = if self.attack(Reach::Cohort).is_some() { attackers } else { 0 };

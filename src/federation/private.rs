@@ -29,7 +29,16 @@ impl Private {
             .filter(|&&param| layout.is_statistic(param))
             .map(|&param| layout.spec(param).values() as usize);
         let has_lookup = layout.lookup().is_some_and(|table| params.contains(&table));
-        (!params.is_empty()).then(|| Self { layout: layout.of_these(params), statistics: statistics.sum(), has_lookup })
+        (!params.is_empty()).then(|| Self {
+            layout: layout.of_these(|param| params.contains(&param)),
+            statistics: statistics.sum(),
+            has_lookup,
+        })
+    }
+
+    /// How many of their values train.
+    pub fn trainable_values(&self) -> usize {
+        self.layout.trainable_values() as usize - self.statistics
     }
 
     /// `[clients, values]`.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Group;
+use super::{Group, batches};
 use crate::activity;
 use crate::compute::{Point, Shift};
 use crate::task::{Pick, Tally};
@@ -16,13 +16,12 @@ impl Group<'_> {
         let (copies, mut outcomes) = (worker.copies_that_fit(steps.len()), Vec::new());
         for (some, first) in shifts.chunks(copies).zip((0..).step_by(copies)) {
             let weights = point.shifted(&worker.frozen, some);
-            for batch in 0..steps.iter().map(|picks| picks.len().div_ceil(batch_size)).max().unwrap_or(0) {
+            for batches in batches::passes(&steps, batch_size) {
                 let for_shift = |shift: usize| {
-                    let of_member = |member: usize| {
-                        let own = steps[member].chunks(batch_size).nth(batch).unwrap_or_default().iter();
-                        Vec::from_iter(own.map(|&pick| Pick { owner: member * shifts.len() + shift, ..pick }))
-                    };
-                    (0..steps.len()).flat_map(of_member).collect()
+                    let owned = batches.iter().enumerate().flat_map(|(member, batch)| {
+                        batch.iter().map(move |&pick| Pick { owner: member * shifts.len() + shift, ..pick })
+                    });
+                    owned.collect()
                 };
                 outcomes.push(worker.learner.evaluate((first..first + some.len()).map(for_shift).collect(), &weights));
             }

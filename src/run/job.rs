@@ -36,10 +36,9 @@ pub struct Job<'a> {
     pub registries: &'a Registries,
 }
 
-/// What rank 0 tells the others at the start.
+/// What rank 0 tells the others at the start, unless the run is finished.
 #[derive(Serialize, Deserialize)]
 enum Task {
-    Nothing,
     Train(Box<Plan>, Store),
     /// A follower's brief, as JSON: settings need a format that describes itself.
     Follow(String),
@@ -74,7 +73,7 @@ impl Job<'_> {
         observer: &mut dyn Observer,
     ) -> Result<Option<anyhow::Error>> {
         let (mut identity, mut split, mut values) = (None, None, None);
-        let mut task = world.share(|| {
+        let task = world.share(|| {
             let mut plan = Plan::new(self.file, self.overrides, self.registries)?;
             let identity = identity.insert(Identity::of(&plan.experiment, &plan.source)?);
             let finished =
@@ -85,10 +84,10 @@ impl Job<'_> {
                 if !self.output.join(report::PAGE).exists() {
                     report::write_page(&self.output);
                 }
-                return Ok(Task::Nothing);
+                return Ok(None);
             }
             let store = checkpoints_in(&std::path::absolute(&self.output)?).client_store();
-            Ok(match parties::brief(&plan, &plan.parts(self.registries)?, &store, Some(world.size()))? {
+            Ok(Some(match parties::brief(&plan, &plan.parts(self.registries)?, &store, Some(world.size()))? {
                 Some(brief) => Task::Follow(serde_json::to_string(&split.insert((plan, brief)).1)?),
                 None => {
                     if world.size() > 1 {
@@ -96,19 +95,16 @@ impl Job<'_> {
                     }
                     Task::Train(Box::new(plan), store)
                 }
-            })
+            }))
         })?;
+        let Some(mut task) = task else { return Ok(None) };
         if let (Some(file), Task::Train(plan, _)) = (world.spread_file(values)?, &mut task) {
             plan.dataset.find_in(&file).context("cannot map the data")?;
         }
         let seats = world.collect(seat.clone())?;
         let root = identity.map(|identity| Root { output: &self.output, identity, guard, observer, seats });
         activity::restart_clock();
-        if matches!(task, Task::Nothing) {
-            return Ok(None);
-        }
         let divergence = keep_freed_memory(|| match (task, root, split) {
-            (Task::Nothing, ..) => Ok(None),
             (Task::Train(plan, store), root, _) => self.federate(&plan, store, world, seat, root),
             (Task::Follow(_), Some(root), Some((plan, brief))) => {
                 let parts = plan.parts(self.registries)?;
