@@ -17,10 +17,10 @@ pub fn gated_silu(gate: &Tensor, up: &Tensor) -> Tensor {
         return gate.silu() * up;
     }
     let inputs = [gate, up].map(|input| input.detach().contiguous());
-    let output = by_runs(inputs.each_ref(), 1, gate_values);
+    let [output] = by_runs(inputs.each_ref(), 1, gate_values);
     attach_backward(output, [gate, up], move |gradient| {
         let ([gate, up], gradient) = (&inputs, &gradient.contiguous());
-        [by_runs([gate, up, gradient], 1, gate_slopes), by_runs([gate, gradient], 1, gate_values)].map(Some)
+        by_runs([gate, up, gradient], 1, gate_slopes).map(Some)
     })
 }
 
@@ -37,41 +37,83 @@ pub fn rms_norm(x: &Tensor, weight: Option<Tensor>, epsilon: f64) -> Tensor {
     let weight = weight.map_or_else(|| vec![1.0; width], |weight| host_slice(&weight).to_vec());
     differentiable(x, false, |x| {
         let x = x.contiguous();
-        let output = by_runs([&x], width, |[x], output| normalise(x, &weight, epsilon, output));
+        let [output] = by_runs([&x], width, |[x], [output]| normalise(x, &weight, epsilon, output));
         let backward = move |gradient: &Tensor| {
-            Some(by_runs([&x, &gradient.contiguous()], width, |runs, output| {
-                norm_slopes(runs, &weight, epsilon, output)
-            }))
+            let slopes = |runs: [&[f32]; 2], [output]: [&mut [f32]; 1]| norm_slopes(runs, &weight, epsilon, output);
+            let [gradient] = by_runs([&x, &gradient.contiguous()], width, slopes);
+            Some(gradient)
         };
         (output, backward)
     })
 }
 
-/// A tensor like the inputs, which `fill` writes from the same runs of theirs. A run is whole rows of this `width`.
-fn by_runs<const N: usize>(
-    inputs: [&Tensor; N],
-    width: usize,
-    fill: impl Fn([&[f32]; N], &mut [f32]) + Sync,
-) -> Tensor {
-    let (mut output, inputs) = (inputs[0].empty_like(), inputs.map(host_slice));
+/// Turns each pair of a head's features, which are half a head apart. `x` is `[clients, rows, heads * 2 * pairs]`, and
+/// the angles' cosines and sines are `[clients, rows, 1, pairs]`. A `sense` of -1 turns them back.
+pub fn turn_pairs(x: &Tensor, [cos, sin]: &[Tensor; 2], sense: f32) -> Tensor {
+    let (clients, rows, _, pairs) = cos.size4().expect("angles have four dimensions");
+    if !has_own_kernels(x) {
+        let (halves, leading) = (x.reshape([clients, rows, -1, 2, pairs]), i64::from(sense < 0.0));
+        let turned = &halves * cos.unsqueeze(3);
+        drop(turned.select(3, leading).addcmul_(&halves.select(3, 1 - leading), &-sin));
+        drop(turned.select(3, 1 - leading).addcmul_(&halves.select(3, leading), sin));
+        return turned.reshape([clients, rows, -1]).to_kind(x.kind());
+    }
+    let (x, width, pairs) = (x.contiguous(), x.size()[2] as usize, pairs as usize);
+    let (mut output, [x, cos, sin]) = (x.empty_like(), [&x, cos, sin].map(host_slice));
     for_each_chunk(host_values(&mut output), RUN.next_multiple_of(width), |start, run| {
-        fill(inputs.map(|input| &input[start..][..run.len()]), run)
+        for (output, row) in run.chunks_mut(width).zip(start / width..) {
+            turn_row(&x[row * width..], [cos, sin].map(|all| &all[row * pairs..][..pairs]), sense, output);
+        }
     });
     output
 }
 
+/// Tensors like the inputs, which `fill` writes from the same runs of theirs. A run is whole rows of this `width`.
+fn by_runs<const N: usize, const M: usize>(
+    inputs: [&Tensor; N],
+    width: usize,
+    fill: impl Fn([&[f32]; N], [&mut [f32]; M]) + Sync,
+) -> [Tensor; M] {
+    let (mut outputs, inputs) = ([(); M].map(|()| inputs[0].empty_like()), inputs.map(host_slice));
+    let length = RUN.next_multiple_of(width);
+    let mut runs = outputs.each_mut().map(|output| host_values(output).chunks_mut(length));
+    let mut runs =
+        Vec::from_iter((0..runs[0].len()).map(|_| runs.each_mut().map(|own| own.next().unwrap_or_default())));
+    for_each_chunk(&mut runs, 1, |number, own| {
+        let own = own[0].each_mut().map(|run| &mut **run);
+        fill(inputs.map(|input| &input[number * length..][..own[0].len()]), own)
+    });
+    outputs
+}
+
 #[multiversion(targets("x86_64+avx512f", "x86_64+avx2+fma"))]
-fn gate_values(inputs: [&[f32]; 2], output: &mut [f32]) {
-    for ((output, gate), up) in output.iter_mut().zip(inputs[0]).zip(inputs[1]) {
+fn gate_values(inputs: [&[f32]; 2], outputs: [&mut [f32]; 1]) {
+    for ((output, gate), up) in outputs[0].iter_mut().zip(inputs[0]).zip(inputs[1]) {
         *output = gate / (1.0 + exponential(-gate)) * up;
     }
 }
 
 #[multiversion(targets("x86_64+avx512f", "x86_64+avx2+fma"))]
-fn gate_slopes(inputs: [&[f32]; 3], output: &mut [f32]) {
-    for (((output, gate), up), gradient) in output.iter_mut().zip(inputs[0]).zip(inputs[1]).zip(inputs[2]) {
+fn gate_slopes(inputs: [&[f32]; 3], outputs: [&mut [f32]; 2]) {
+    let ([gates, ups, gradients], [of_gates, of_ups]) = (inputs, outputs);
+    for ((of_gate, of_up), ((gate, up), gradient)) in
+        of_gates.iter_mut().zip(of_ups).zip(gates.iter().zip(ups).zip(gradients))
+    {
         let sigmoid = 1.0 / (1.0 + exponential(-gate));
-        *output = gradient * up * sigmoid * (1.0 + gate * (1.0 - sigmoid));
+        *of_up = gradient * sigmoid * gate;
+        *of_gate = gradient * sigmoid * up * (1.0 + gate * (1.0 - sigmoid));
+    }
+}
+
+#[multiversion(targets("x86_64+avx512f", "x86_64+avx2+fma"))]
+fn turn_row(x: &[f32], angles: [&[f32]; 2], sense: f32, output: &mut [f32]) {
+    let pairs = angles[0].len();
+    for (head, output) in x.chunks(2 * pairs).zip(output.chunks_mut(2 * pairs)) {
+        let ((firsts, seconds), outputs) = (head.split_at(pairs), output.split_at_mut(pairs));
+        let inputs = firsts.iter().zip(seconds).zip(angles[0].iter().zip(angles[1]));
+        for (outputs, ((first, second), (cos, sin))) in outputs.0.iter_mut().zip(outputs.1).zip(inputs) {
+            (*outputs.0, *outputs.1) = (first * cos - second * sin * sense, second * cos + first * sin * sense);
+        }
     }
 }
 
@@ -123,6 +165,17 @@ mod tests {
                 Tensor::stack(&[output, x.grad(), up.grad()], 0).to_kind(Kind::Double)
             });
             assert!(own.allclose(&plain, 1e-3, 1e-4, false), "{}", (own - plain).abs().max());
+        }
+    }
+
+    #[test]
+    fn pairs_turn_as_in_libtorch_and_turn_back() {
+        let [x, angles] = [&[2, 300, 66][..], &[2, 300, 1, 11]].map(|shape| Tensor::randn(shape, tch::kind::FLOAT_CPU));
+        let angles = &[angles.cos(), angles.sin()];
+        for sense in [1.0, -1.0] {
+            let [own, plain] = [Kind::Float, Kind::Double].map(|kind| turn_pairs(&x.to_kind(kind), angles, sense));
+            assert!(own.allclose(&plain.to_kind(Kind::Float), 1e-5, 1e-6, false));
+            assert!(turn_pairs(&own, angles, -sense).allclose(&x, 1e-5, 1e-5, false));
         }
     }
 }

@@ -51,6 +51,20 @@ impl<S: Simd> Mul<f32> for Lanes<S> {
     }
 }
 
+/// The step of a matrix product: adds to each row of `sums` its own value times `factors`.
+#[inline(always)]
+pub fn add_outer_product<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [[Lanes<S>; VECTORS]; ROWS],
+    value: impl Fn(usize) -> f32,
+    factors: [S::f32s; VECTORS],
+) {
+    for (row, sums) in sums.iter_mut().enumerate() {
+        for (sum, factor) in sums.iter_mut().zip(factors) {
+            *sum = sum.plus(value(row), Lanes(sum.0, factor));
+        }
+    }
+}
+
 /// `e^x` to fp32's precision, in arithmetic that vectorises. It is zero below -64, so that no later product is
 /// subnormal, and it stops growing at 88.
 #[inline(always)]

@@ -8,7 +8,7 @@ use super::{Dataset, Example, Found, Objective, Tally, Trainer};
 use crate::compute::{Weights, download, upload};
 use crate::model::{Model, Pass, Spread, Trace, Training};
 
-const USUAL_MOST_SCORES: usize = 1 << 23;
+const USUAL_MOST_SCORES: usize = 1 << 24;
 
 /// A task, its model and its data, on a worker's devices.
 pub struct Learner<'a> {

@@ -16,7 +16,7 @@ mod text;
 use anyhow::Result;
 use image::RgbImage;
 use serde_json::Value;
-use tch::{Reduction, Tensor};
+use tch::Tensor;
 
 pub use self::batch::{Batch, Collator, Pick};
 pub use self::evaluation::Evaluator;
@@ -27,7 +27,7 @@ pub use self::metrics::{Metrics, Tally};
 pub use self::reference::Reference;
 pub use self::shared::Shared;
 pub use self::text::{prompts_of, table_of_prompts};
-use crate::compute::Seed;
+use crate::compute::{Seed, cross_entropy};
 use crate::data::{Bounds, Object};
 use crate::data::{Classes, DataSettings};
 use crate::model::{GenerationSettings, Head, Start};
@@ -43,7 +43,7 @@ pub trait Trainer {
 
     /// The loss of each position, from its scores `[positions, outputs]` and its target.
     fn loss(&self, scores: &Tensor, targets: &Tensor) -> Tensor {
-        scores.cross_entropy_loss(targets, None::<Tensor>, Reduction::None, -100, 0.0)
+        cross_entropy(scores, targets)
     }
 
     /// The class of each position, or `None` if the task's metrics need only the loss.

@@ -2,7 +2,7 @@
 
 use pulp::Simd;
 
-use crate::compute::lanes::{Lanes, MOST_LANES};
+use crate::compute::lanes::{Lanes, MOST_LANES, add_outer_product};
 
 /// Places in a buffer, ascending.
 pub struct Offsets(Vec<usize>);
@@ -87,11 +87,7 @@ fn in_blocks<S: Simd, const ROWS: usize, const VECTORS: usize>(
                 for &column in columns {
                     let factors = next.cast::<[S::f32s; VECTORS]>().read_unaligned();
                     next = next.wrapping_add(step);
-                    for (sums, start) in sums.iter_mut().zip(starts) {
-                        for (sum, factor) in sums.iter_mut().zip(factors) {
-                            *sum = sum.plus(*start.add(column), Lanes(simd, factor));
-                        }
-                    }
+                    add_outer_product(&mut sums, |row| *starts[row].add(column), factors);
                 }
                 for (row, sums) in sums.into_iter().enumerate() {
                     let Some(place) = rows.get(row) else { continue };

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use tch::{Kind, Tensor};
 
-use crate::compute::{differentiable, upload};
+use crate::compute::{differentiable, turn_pairs, upload};
 use crate::settings::Positive;
 
 /// `rope_parameters` in `config.json`, or its older name `rope_scaling`.
@@ -80,32 +80,19 @@ impl Rotary {
     pub fn angles(&self, positions: &Tensor) -> Angles {
         let angles =
             (positions.to_kind(Kind::Float) * upload(&self.frequencies, &[-1], positions.device())).unsqueeze(2);
-        Angles { cos: angles.cos() * self.amplitude, sin: angles.sin() * self.amplitude }
+        Angles([angles.cos() * self.amplitude, angles.sin() * self.amplitude])
     }
 }
 
-/// Each `[clients, rows, 1, pairs]`.
-pub struct Angles {
-    cos: Tensor,
-    sin: Tensor,
-}
+/// The cosines and the sines, each `[clients, rows, 1, pairs]`.
+pub struct Angles([Tensor; 2]);
 
 impl Angles {
-    /// Rotates `[clients, rows, heads * head_width]`. A feature pairs with the one half a head further on.
+    /// Rotates `[clients, rows, heads * head_width]`.
     pub fn rotate(&self, x: &Tensor) -> Tensor {
-        let (cos, sin) = (self.cos.shallow_clone(), self.sin.shallow_clone());
+        let angles = self.0.each_ref().map(Tensor::shallow_clone);
         differentiable(x, false, |x| {
-            (turn(&x, &cos, &sin, 0), move |gradient: &Tensor| Some(turn(gradient, &cos, &sin, 1)))
+            (turn_pairs(&x, &angles, 1.0), move |gradient: &Tensor| Some(turn_pairs(gradient, &angles, -1.0)))
         })
     }
-}
-
-/// Turns each pair away from its half number `leading`; the other half gives the inverse.
-fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor, leading: i64) -> Tensor {
-    let (clients, rows, _, pairs) = cos.size4().expect("angles have four dimensions");
-    let halves = x.reshape([clients, rows, -1, 2, pairs]);
-    let turned = &halves * cos.unsqueeze(3);
-    drop(turned.select(3, leading).addcmul_(&halves.select(3, 1 - leading), &-sin));
-    drop(turned.select(3, 1 - leading).addcmul_(&halves.select(3, leading), sin));
-    turned.reshape([clients, rows, -1]).to_kind(x.kind())
 }

@@ -1,6 +1,11 @@
 //! Batched matrix products into any strided destination.
 //!
-//! On a CPU they go to faer. libtorch would call MKL, which runs at half the rate on AMD processors.
+//! On a CPU they go to faer, but for those that `dots` or `packed` does faster. libtorch would call MKL, which runs at
+//! half the rate on AMD processors.
+
+mod dots;
+#[cfg(target_arch = "x86_64")]
+mod packed;
 
 use std::ops::Range;
 
@@ -8,7 +13,6 @@ use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 use tch::{Device, Kind, Tensor};
 
-use super::dots;
 use super::host::has_own_kernels;
 use super::libtorch::{add_scaled, parallel_for};
 
@@ -126,7 +130,11 @@ fn on_one_thread(mut target: MatMut<f32>, write: Accum, [left, right]: [MatRef<f
     if dots::suits(left, right) {
         return dots::multiply(target, write, left, right);
     }
-    for first in (0..right.ncols()).step_by(PANEL) {
+    #[cfg(target_arch = "x86_64")]
+    let done = packed::multiply(target.as_mut(), write, left, right);
+    #[cfg(not(target_arch = "x86_64"))]
+    let done = 0;
+    for first in (done..right.ncols()).step_by(PANEL) {
         let width = PANEL.min(right.ncols() - first);
         matmul(target.as_mut().subcols_mut(first, width), write, left, right.subcols(first, width), 1.0, Par::Seq);
     }
