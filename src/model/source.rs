@@ -177,7 +177,12 @@ impl ModelSettings {
         }
         self.resolve_adapter(&source, saved.map(|saved| saved.adapter))?;
         ensure!(
-            self.quantisation.is_none() || self.adapter.is_some() || self.is_final && !source.is_built_in(),
+            self.quantisation.is_none() || !source.is_built_in(),
+            "`model.quantisation` is for a pretrained transformer's blocks, and {} has none; leave it out",
+            self.name
+        );
+        ensure!(
+            self.quantisation.is_none() || self.adapter.is_some() || self.is_final,
             "`model.quantisation` is for weights that do not train; add a `model.adapter`"
         );
         Ok(source)

@@ -73,7 +73,10 @@ impl Plan {
 
         let plan = Self { experiment, source, dataset, clients, partition_file };
         // Here a fault in the model is told once, and not by whichever rank meets it first.
-        plan.parts(registries)?;
+        let (model, settings) = (plan.parts(registries)?.model, &plan.experiment.model);
+        if settings.dropout.is_some_and(|rate| rate.0 > 0.0) && !model.has_dropout() {
+            log::warn!("`model.dropout` changes nothing, since {} has no dropout of its own", settings.name);
+        }
         Ok(plan)
     }
 

@@ -98,3 +98,15 @@ fn check_gives_a_runs_figures_and_writes_nothing() {
     scratch.finish("", scratch.command(1, &["run", "experiment.yaml"]));
     assert_says(&only_error(check(&[])), "`partition` was \"dirichlet\" and is now \"iid\"");
 }
+
+#[test]
+fn check_names_the_settings_that_a_built_in_model_has_no_use_for() {
+    let scratch = Scratch::new();
+    let check = |model: &str, set: &str| {
+        scratch.write("experiment.yaml", scratch.image_experiment(model).to_string());
+        scratch.command(1, &["check", "experiment.yaml", "--set", set])
+    };
+    let warns = |model| scratch.finish("", check(model, "model.dropout=0.1")).said.contains("changes nothing");
+    assert!(warns("mlp") && !warns("cnn"));
+    assert_says(&only_error(check("mlp", "model.quantisation=int8")), "mlp has none; leave it out");
+}
