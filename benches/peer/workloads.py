@@ -49,6 +49,10 @@ def build(config: Config) -> Workload:
         return image_classification(config)
     if config["model"]["name"] == "char_lstm":
         return next_character(config)
+    if config["task"] == "detection":
+        from detector import detection
+
+        return detection(config)
     return TEXT_TASKS[config["task"]](config)
 
 
