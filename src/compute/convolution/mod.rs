@@ -24,7 +24,7 @@ use super::matmul::product;
 const LARGEST_POINT: usize = 256 * 256;
 
 /// How a kernel goes over an image.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Sweep {
     pub stride: i64,
     pub padding: i64,

@@ -4,7 +4,7 @@
 
 use tch::Tensor;
 
-use crate::compute::{Convolver, Param, Sweep, differentiable, tracked};
+use crate::compute::{Convolver, Param, Sweep, differentiable, has_own_kernels, multiply, tracked};
 use crate::model::{Pass, Stage};
 
 pub struct Convolution {
@@ -16,6 +16,10 @@ pub struct Convolution {
 impl Stage for Convolution {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Tensor {
         let weight = tracked(pass.weights, self.weight);
+        if has_own_kernels(x) && weight.size()[3] == 1 && self.sweep == (Sweep { stride: 1, padding: 0, pools: false })
+        {
+            return pointwise(x, &weight, self.bias.map(|bias| tracked(pass.weights, bias)));
+        }
         let Some(mut convolver) = Convolver::new(x, &weight.detach(), self.sweep) else {
             let bias = self.bias.map(|bias| for_groups(&tracked(pass.weights, bias), x));
             let Sweep { stride, padding, pools } = self.sweep;
@@ -33,6 +37,14 @@ impl Stage for Convolution {
         };
         differentiable(x, trains, |_| (y, backward))
     }
+}
+
+/// A kernel of one pixel is a matrix, and the pixels are rows.
+fn pointwise(x: &Tensor, weight: &Tensor, bias: Option<Tensor>) -> Tensor {
+    let (clients, images, channels, height, width) = x.size5().expect("images have five dimensions");
+    let rows = x.permute([0, 1, 3, 4, 2]).reshape([weight.size()[0], -1, channels]);
+    let y = multiply(&rows, &weight.flatten(2, 4).transpose(1, 2)).view([clients, images, height, width, -1]);
+    bias.into_iter().fold(y, |y, bias| y + bias.unflatten(1, [1, 1, 1, -1])).permute([0, 1, 4, 2, 3])
 }
 
 /// To `[clients, images, features]`, in PyTorch's order.
@@ -88,4 +100,34 @@ pub(super) fn into_groups(x: &Tensor) -> Tensor {
 /// `like` has the same clients.
 pub(super) fn from_groups(y: &Tensor, like: &Tensor) -> Tensor {
     y.permute([0, 2, 3, 1]).unflatten(3, [like.size()[0], -1]).permute([3, 0, 4, 1, 2])
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::kind::FLOAT_CPU;
+
+    use super::*;
+    use crate::compute::backward;
+
+    #[test]
+    fn a_kernel_of_one_pixel_gives_libtorchs_values_and_gradients_whether_clients_share_it_or_not() {
+        for copies in [1, 2] {
+            let inputs = [&[2, 3, 40, 4, 5][..], &[copies, 35, 40, 1, 1], &[copies, 35]];
+            let inputs = inputs.map(|shape| Tensor::randn(shape, FLOAT_CPU));
+            let gradient = Tensor::randn([2, 3, 35, 4, 5], FLOAT_CPU);
+            let [own, plain] = [true, false].map(|is_own| {
+                let [x, weight, bias] = &inputs.each_ref().map(|input| input.detach().set_requires_grad(true));
+                let y = match is_own {
+                    true => pointwise(x, weight, Some(bias.shallow_clone())),
+                    false => from_groups(
+                        &into_groups(x).conv2d(&for_groups(weight, x), Some(for_groups(bias, x)), 1, 0, 1, 2),
+                        x,
+                    ),
+                };
+                backward(&y, &gradient);
+                Tensor::cat(&[y, x.grad(), weight.grad(), bias.grad()].map(|part| part.flatten(0, -1)), 0)
+            });
+            assert!(own.allclose(&plain, 1e-4, 1e-4, false), "{}", (own - plain).abs().max());
+        }
+    }
 }
