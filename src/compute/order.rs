@@ -55,7 +55,8 @@ fn sort_tiles(rows: &[&[f32]], start: usize, network: &[[usize; 2]], places: Ran
         for &pair in network {
             let [low, high] = tile.get_disjoint_mut(pair).expect("a comparator joins two rows");
             for (low, high) in low.iter_mut().zip(high) {
-                (*low, *high) = (if *low < *high { *low } else { *high }, if *low < *high { *high } else { *low });
+                // A comparison of our own would become masked stores, which are slow with AVX2 on AMD's processors.
+                (*low, *high) = (low.min(*high), high.max(*low));
             }
         }
         means.fill(0.0);
